@@ -59,6 +59,14 @@ CREATE TABLE _outbox_messages (
   name TEXT NOT NULL, until INTEGER NOT NULL, size INTEGER NOT NULL, messages BLOB NOT NULL,
   UNIQUE (name, until)
 ) STRICT;
+CREATE TABLE _commands (
+  source TEXT NOT NULL, id INTEGER NOT NULL, name BLOB NOT NULL, payload BLOB NOT NULL,
+  boot TEXT NOT NULL, deadline INTEGER NOT NULL, PRIMARY KEY (source, id)
+) STRICT;
+CREATE TABLE _sparkplug_nodes (stream TEXT NOT NULL, node TEXT NOT NULL, seq INTEGER, PRIMARY KEY (stream, node)) STRICT;
+CREATE TABLE _sparkplug_births (
+  stream TEXT NOT NULL, node TEXT NOT NULL, births BLOB NOT NULL, PRIMARY KEY (stream, node)
+) STRICT;
 CREATE TABLE _mqtt_sessions (name TEXT PRIMARY KEY, state BLOB NOT NULL) STRICT;
 CREATE TABLE _mqtt_retained (topic BLOB PRIMARY KEY, message BLOB NOT NULL) STRICT
 """
