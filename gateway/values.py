@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from gateway.times import format_time
 
-Kind = Literal["int", "float", "text", "bool", "time", "any"]
+Kind = Literal["int", "float", "text", "bool", "time", "floats", "any"]
 Columns = dict[str, Kind]
 
 NUMERIC: frozenset[Kind] = frozenset({"int", "float", "bool", "time"})
@@ -15,18 +15,27 @@ SQL_TYPES: dict[Kind, str] = {
     "text": "TEXT",
     "bool": "INTEGER",
     "time": "INTEGER",
+    "floats": "BLOB",
     "any": "ANY",
 }
 INT_MIN, INT_MAX = -(2**63), 2**63 - 1
 
 
 def for_json(kind: Kind, values: Sequence[Any]) -> Sequence[Any]:
-    """Stored values as JSON shows them: times as RFC 3339 text, and 0 and 1 of a bool as false and true."""
+    """Stored values as JSON shows them: times as RFC 3339 text, a bool as false or true, and a waveform as a list."""
     if kind == "time":
         return [format_time(value) if type(value) is int else value for value in values]
     if kind == "bool":
         return [bool(value) if value in (0, 1) else value for value in values]
+    if kind == "floats":
+        from gateway.waveforms.samples import as_list  # numpy is loaded only by sites that need it
+
+        return [as_list(value) if is_waveform(value) else value for value in values]
     return values
+
+
+def is_waveform(value: Any) -> bool:
+    return type(value) is bytes and len(value) % 4 == 0
 
 
 def quoted(name: str) -> str:

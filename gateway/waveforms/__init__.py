@@ -1,0 +1,1 @@
+"""Waveforms: blocks of samples in one column, and the SQL functions that measure them."""
