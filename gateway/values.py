@@ -1,7 +1,7 @@
 """The kinds of value that a column holds, and how each is stored and shown."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 from gateway.times import format_time
 
@@ -34,7 +34,7 @@ def for_json(kind: Kind, values: Sequence[Any]) -> Sequence[Any]:
     return values
 
 
-def is_waveform(value: Any) -> bool:
+def is_waveform(value: Any) -> TypeGuard[bytes]:
     return type(value) is bytes and len(value) % 4 == 0
 
 

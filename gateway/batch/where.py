@@ -11,7 +11,7 @@ from gateway.decode.paths import follow
 from gateway.decode.stream import Stream
 from gateway.errors import ConfigError, EventError, GatewayError, located, suggest
 from gateway.files.recordings import Record, Recording
-from gateway.sql.functions import add_functions
+from gateway.sql.functions import Faults, add_functions
 from gateway.sql.kinds import lookup
 from gateway.sql.procedure import RowSql, compile_conditions
 from gateway.sql.sandbox import Sandbox
@@ -28,7 +28,8 @@ class Where:
         self._sandbox = Sandbox()
         # The sandbox's own connection keeps no statement compiled.
         self._db = sqlite3.connect(":memory:")
-        add_functions(self._db)
+        self._faults = Faults()
+        add_functions(self._db, self._faults)
         self._db.create_function("now", 0, lambda: now)
         streams = dict.fromkeys(recording.stream for recording in recordings)
         self._columns = {stream: _columns(stream, recordings) for stream in streams}
@@ -95,7 +96,7 @@ class Where:
             return bool(self._db.execute(sql.text, values).fetchone()[0])
         except sqlite3.Error as error:
             place = subject if isinstance(subject, str) else f"{subject.recording.path}, line {subject.line}"
-            raise GatewayError(f"{place}: --where fails: {error}") from None
+            raise GatewayError(f"{place}: --where fails: {self._faults.explain(error)}") from None
 
     def _compile(self, text: str, stream: Stream) -> RowSql:
         """Each column is cast, so that it compares as in a table: `month = 5` and `month = '05'` both hold."""

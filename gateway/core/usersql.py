@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import TracebackType
 
 from gateway.errors import EventError
-from gateway.sql.functions import add_functions
+from gateway.sql.functions import Faults, add_functions
 
 _STEPS_BETWEEN_CHECKS = 20_000
 _EVENT_FAULTS = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_MISMATCH, sqlite3.SQLITE_TOOBIG)
@@ -28,11 +28,12 @@ class UserSql:
         self._monotonic = monotonic
         self._deadline: float | None = None
         self._aborted: str | None = None
+        self.faults = Faults()
         self.wall = 0
         self.install()
 
     def install(self) -> None:
-        add_functions(self.db)
+        add_functions(self.db, self.faults)
         self.db.create_function("abort", 1, self._abort)
         self.db.create_function("now", 0, lambda: self.wall, deterministic=True)
         self.db.set_progress_handler(self._is_late, _STEPS_BETWEEN_CHECKS)
@@ -59,9 +60,7 @@ class UserSql:
 
     def reason(self, error: sqlite3.Error) -> str:
         aborted, self._aborted = self._aborted, None
-        if aborted is None and str(error) == "user-defined function raised exception":
-            return "local() or sample() was given a value that it cannot read"
-        return str(error) if aborted is None else aborted
+        return self.faults.explain(error) if aborted is None else aborted
 
     def _abort(self, reason: object) -> None:
         self._aborted = "aborted" if reason is None else str(reason)

@@ -10,6 +10,7 @@ from gateway.errors import ConfigError
 from gateway.sql.syntax import Statement
 from gateway.times import parse_time
 from gateway.values import Columns, Kind, quoted
+from gateway.waveforms.functions import FUNCTIONS as WAVEFORM_FUNCTIONS
 
 Catalog = Mapping[str, Columns]
 
@@ -24,10 +25,12 @@ _RESULTS: dict[Kind, str] = {
     "median quantile percentile_cont ewma baseline",
     "time": "now",
     "bool": "sample",
+    "floats": "floats",
     "text": "date time datetime strftime local lower upper trim ltrim rtrim substr substring replace printf "
     "format hex quote typeof char group_concat",
 }
 _FUNCTION_KINDS = {name: kind for kind, names in _RESULTS.items() for name in names.split()}
+_FUNCTION_KINDS |= {name: function.gives for name, function in WAVEFORM_FUNCTIONS.items()}
 _COMPARISONS = (exp.EQ, exp.NEQ, exp.GT, exp.GTE, exp.LT, exp.LTE, exp.NullSafeEQ, exp.NullSafeNEQ)
 _WRAPPERS = (exp.Paren, exp.Alias, exp.Window, exp.Filter, exp.IgnoreNulls, exp.RespectNulls, exp.Collate)
 
@@ -185,6 +188,8 @@ class Kinds:
         kinds = {self.of(node) for node in present}
         if kinds == {"time", "int"}:
             return "time"
+        if kinds == {"floats", "any"}:
+            return "floats"
         return kinds.pop() if len(kinds) == 1 else "any"
 
     def _of_arithmetic(self, node: exp.Binary) -> Kind:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from sqlglot import exp
@@ -14,7 +13,8 @@ from gateway.sql.kinds import Kinds, lookup
 from gateway.sql.sandbox import Access, Sandbox
 from gateway.sql.syntax import Statement, positional, split_statements, tokenize
 from gateway.sql.tables import refuse_unsafe_clauses
-from gateway.values import Columns
+from gateway.sql.waveforms import WaveformMisused, settle_waveforms
+from gateway.values import Columns, Kind
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,18 @@ def compile_procedure(text: str, row: Columns, sandbox: Sandbox) -> Procedure:
     return procedure
 
 
-def compile_statement(text: str, sandbox: Sandbox) -> tuple[str, Access]:
-    """One statement that Python code is about to run, with its own parameters."""
+def compile_statement(text: str, sandbox: Sandbox) -> tuple[str, list[Kind], Access]:
+    """One statement that Python code is about to run, with its own parameters; and the kinds of its columns."""
     refuse_unsafe_clauses(text)
-    with suppress(ConfigError):  # SQLite is the judge of what is valid
-        text = _prepare(text, {}, sandbox)[0].text()
-    return text, sandbox.check(text, may_write=True, parameters=_count_marks(text))
+    gives: list[Kind] = []
+    try:
+        statement, kinds = _prepare(text, {}, sandbox)
+        text, gives = statement.text(), [kind for _, kind in kinds.outputs(statement.tree)]
+    except WaveformMisused:
+        raise
+    except ConfigError:
+        pass  # SQLite is the judge of what is valid
+    return text, gives, sandbox.check(text, may_write=True, parameters=_count_marks(text))
 
 
 def _count_marks(text: str) -> int:
@@ -75,13 +81,15 @@ def _count_marks(text: str) -> int:
 def compile_conditions(texts: Sequence[str], row: Columns, sandbox: Sandbox) -> RowSql:
     """Gives 1, 0 or NULL for each. They name the row's columns plainly."""
     statement = Statement("SELECT " + ", ".join(f"NOT NOT ({text}\n)" for text in texts))
-    if statement.tree.find(exp.Window, exp.Subquery, exp.Exists) or any(map(is_aggregate, statement.tree.walk())):
+    if statement.tree.find(exp.Window, exp.Subquery, exp.Exists):
         raise ConfigError("a condition sees only its row", "Compute the value in the pipeline's `sql`.")
     for column in statement.tree.find_all(exp.Column):
         if column.arg_key == "field":
             raise ConfigError("a condition sees only its row", "Compute the value in the pipeline's `sql`.")
         statement.replace(column, f":{column.name}")
     statement, _ = _prepare(statement.text(), row, sandbox)
+    if any(map(is_aggregate, statement.tree.walk())):
+        raise ConfigError("a condition sees only its row", "Compute the value in the pipeline's `sql`.")
     sandbox.check(statement.text())
     return _bind(statement.text(), row, writes=False)
 
@@ -91,6 +99,7 @@ def _prepare(text: str, row: Columns, sandbox: Sandbox) -> tuple[Statement, Kind
     text = text[tokenize(text)[0].start :]
     statement = Statement("INSERT OR " + text if text[:7].upper() == "REPLACE" else text)
     kinds = Kinds(statement, sandbox.catalog, row)
+    settle_waveforms(statement, kinds)
     kinds.rewrite()
     return statement, kinds
 

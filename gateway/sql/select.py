@@ -15,6 +15,7 @@ from gateway.sql.query import Query
 from gateway.sql.relation import Log, read_relation
 from gateway.sql.sandbox import Sandbox
 from gateway.sql.syntax import Statement, normalised, positional, split_statements
+from gateway.sql.waveforms import settle_waveforms
 from gateway.values import SQL_TYPES, Kind
 
 _CLAUSES = {"with_", "expressions", "from_", "joins", "where", "group", "having", "windows", "qualify"}
@@ -41,6 +42,7 @@ def parse_select(text: str, on_a_timer: bool) -> Statement:
 def compile_timer(statement: Statement, sandbox: Sandbox) -> Query:
     """SQLite runs all of it, over the tables as they are."""
     kinds, query = Kinds(statement, sandbox.catalog), Query(has_many_rows=True)
+    settle_waveforms(statement, kinds)
     kinds.rewrite()
     query.before = next(split_statements(statement.text()))
     query.access = sandbox.check_query(query.before, parameters=set())
@@ -78,6 +80,7 @@ class _Compiler:
     def __init__(self, statement: Statement, logs: Mapping[str, Log], sandbox: Sandbox) -> None:
         self._statement, self._select, self._sandbox, self._logs = statement, statement.tree, sandbox, logs
         self._kinds = Kinds(statement, sandbox.catalog)
+        settle_waveforms(statement, self._kinds)
         self._relation = relation = read_relation(statement, logs)
         self._query = Query(
             {name: logs[name].table for name in relation.sources}, relation.is_plain, relation.has_many_rows
@@ -256,6 +259,8 @@ class _Compiler:
             if term.is_int and 1 <= int(term.name) <= len(items):
                 term = items[int(term.name) - 1].unalias()
             term = self._alias_meant(term) or term
+            if self._kinds.of(term) == "floats":
+                raise ConfigError(f"`{self._statement.written(term)}` is a waveform, so cannot be a key")
             if isinstance(term, exp.Column) and term.name.lower() in _BOUNDS and not self._kinds.resolve(term):
                 continue
             if not is_time_window(term):

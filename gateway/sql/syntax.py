@@ -105,6 +105,12 @@ class Statement:
     def replace(self, node: exp.Expr, text: str) -> None:
         self._replaced[_span(node)] = text
 
+    def rename(self, call: exp.Anonymous, name: str) -> None:
+        """Call another function, in the tree as well as in the text."""
+        written = call.this if isinstance(call.this, exp.Identifier) else call
+        self._replaced[written.meta["start"], written.meta["end"] + 1] = name
+        call.set("this", name)
+
     def wrap(self, node: exp.Expr, before: str, after: str) -> None:
         """Put text around a node, for whatever holds it. The node's own text stays as it is."""
         self._wrapped[_span(node)] = (before, after)

@@ -11,7 +11,7 @@ from gateway.values import SQL_TYPES, Columns, Kind, quoted
 
 _STRICT_KINDS: dict[str, Kind] = {"INT": "int", "INTEGER": "int", "REAL": "float", "TEXT": "text"}
 # The types of streams' fields are welcome too. SQLite's STRICT tables do not know them.
-_OUR_KINDS: dict[str, Kind] = {"TIME": "time", "BOOL": "bool", "BOOLEAN": "bool", "FLOAT": "float"}
+_OUR_KINDS: dict[str, Kind] = {"TIME": "time", "BOOL": "bool", "BOOLEAN": "bool", "FLOAT": "float", "FLOATS": "floats"}
 
 
 def refuse_unsafe_clauses(sql: str) -> None:
@@ -32,7 +32,7 @@ def declare_table(name: str, columns: str, sandbox: Sandbox) -> str:
     try:
         sandbox.add_table(name, definition, {})
     except (sqlite3.Error, sqlite3.Warning) as error:
-        fix = "Write what goes in CREATE TABLE's brackets. Types: INTEGER, REAL, TEXT, BLOB, ANY, TIME, BOOL."
+        fix = "Write what goes in CREATE TABLE's brackets. Types: INTEGER, REAL, TEXT, BLOB, ANY, TIME, BOOL, FLOATS."
         raise ConfigError(f"SQLite refuses this: {error}", fix) from None
     for _, column, declared, *_ in sandbox.db.execute(f"PRAGMA table_xinfo({quoted(name)})"):
         if column.startswith("_"):
@@ -55,5 +55,6 @@ def _with_strict_types(text: str) -> tuple[str, Columns]:
         name, declared = tokens[at : at + 2]
         if kind := _OUR_KINDS.get(declared.text.upper()):
             kinds[name.text] = kind
-            text = text[: declared.start] + SQL_TYPES[kind] + text[declared.end + 1 :]
+            whole_samples = f" CHECK (length({quoted(name.text)}) % 4 = 0)" if kind == "floats" else ""
+            text = text[: declared.start] + SQL_TYPES[kind] + whole_samples + text[declared.end + 1 :]
     return text, kinds

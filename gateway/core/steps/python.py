@@ -104,7 +104,7 @@ class _Tables:
         raise Abort(reason)
 
     def __check(self, sql: str) -> str:
-        text, access = compile_statement(sql, self.__procedure.sandbox)
+        text, _, access = compile_statement(sql, self.__procedure.sandbox)
         for table in access.reads - self.__procedure.access.reads:
             raise ConfigError(f"reads `{table}`", "Name it in the pipeline's `reads`.")
         if len(self.__checked) >= _STATEMENTS_REMEMBERED:
