@@ -23,7 +23,7 @@ extern "C" {
 
 /* Sizes of buffers. `values` is the bytes of a reading's values: 1, 2 or 4 for a number, 1 for a bool, 1 + its length
  * for text, and 2 + the samples' bytes for a block. `command` is the length of a command's name plus its payload. */
-#define EDGE_BRIDGE_RING_SIZE(readings, values) ((readings) * ((values) + 7u) + 19u)
+#define EDGE_BRIDGE_RING_SIZE(readings, values) ((readings) * ((values) + 7u) + 15u)
 #define EDGE_BRIDGE_TX_SIZE(values) ((values) < 42 ? 64u : (values) + 22u + ((values) + 19u) / 254u)
 #define EDGE_BRIDGE_RX_SIZE(command) ((command) < 12 ? 32u : (command) + 20u)
 

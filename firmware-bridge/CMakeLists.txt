@@ -1,0 +1,11 @@
+cmake_minimum_required(VERSION 3.13)
+project(edge_bridge LANGUAGES C)
+
+add_library(edge_bridge STATIC
+  src/edge_bridge.c
+  src/edge_bridge_description.c
+  src/edge_bridge_frames.c
+  src/edge_bridge_ring.c
+)
+target_include_directories(edge_bridge PUBLIC src)
+target_compile_features(edge_bridge PUBLIC c_std_99)
