@@ -86,7 +86,7 @@ class Session:
         if is_next and not released:
             outbox.finish(outbox.done, count)
             return
-        for packet_id in filter(None, packet_ids):
+        for packet_id in packet_ids:
             if (position := self._position(packet_id)) < outbox.sent:
                 released.discard(position)
                 outbox.finish(position)

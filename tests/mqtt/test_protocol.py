@@ -159,6 +159,7 @@ BAD_PACKETS = {
     "QoS 3": (raw.publish(V5, "a/b", qos=3), Reason.MALFORMED_PACKET),
     "DUP at QoS 0": (raw.publish(V5, "a/b", qos=0, dup=True), Reason.MALFORMED_PACKET),
     "packet id 0": (raw.publish(V5, "a/b", packet_id=0), Reason.PROTOCOL_ERROR),
+    "PUBACK of packet id 0": (raw.ack(raw.PUBACK, 0), Reason.PROTOCOL_ERROR),
     "no room for properties": (raw.publish(V311, "a/b"), Reason.MALFORMED_PACKET),
     "wildcard topic": (raw.publish(V5, "a/+"), Reason.TOPIC_NAME_INVALID),
     "empty topic": (raw.publish(V5, ""), Reason.TOPIC_NAME_INVALID),
