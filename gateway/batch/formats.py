@@ -7,7 +7,8 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from gateway.values import Columns, Kind, for_json
+from gateway.values import Columns, Kind, for_json, is_waveform
+from gateway.waveforms.samples import unpack
 
 Rows = Sequence[Sequence[Any]]
 
@@ -16,6 +17,7 @@ _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 # Whichever delimiter the spreadsheet splits at, it finds no formula inside a cell.
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]').search
 _ROWS_PER_GROUP = 65_536
+_BYTES_PER_GROUP = 64 * 2**20
 
 
 def _as_text(value: Any) -> Any:
@@ -36,6 +38,8 @@ def _json_lines(columns: Columns, rows: Rows, is_first: bool) -> bytes:
 
 
 def _as_cell(value: Any) -> str:
+    if isinstance(value, list):
+        return f'"{msgspec.json.encode(value).decode()}"'
     if not isinstance(value, str | bytes):
         return msgspec.json.encode(value).decode().replace("null", "")
     text: str = _as_text(value)
@@ -78,6 +82,7 @@ def write_parquet(file: BinaryIO, columns: Columns, blocks: Iterable[Rows]) -> N
         "text": pyarrow.string(),
         "bool": pyarrow.bool_(),
         "time": pyarrow.timestamp("us", "UTC"),
+        "floats": pyarrow.list_(pyarrow.float32()),
     }
     schema = pyarrow.schema([(name, types[kind]) for name, kind in columns.items()])
     with pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
@@ -85,14 +90,24 @@ def write_parquet(file: BinaryIO, columns: Columns, blocks: Iterable[Rows]) -> N
         for rows in blocks:
             typed = list(map(_typed, columns.values(), zip(*rows, strict=True)))
             group.append(pyarrow.record_batch(typed, schema=schema))
-            if sum(map(len, group)) >= _ROWS_PER_GROUP:
+            if sum(map(len, group)) >= _ROWS_PER_GROUP or _waveform_bytes(group, columns) >= _BYTES_PER_GROUP:
                 writer.write_table(pyarrow.Table.from_batches(group))
                 group = []
         if group:
             writer.write_table(pyarrow.Table.from_batches(group))
 
 
-def _typed(kind: Kind, values: Sequence[Any]) -> list[Any]:
+def _waveform_bytes(batches: Sequence[Any], columns: Columns) -> int:
+    return sum(batch[name].nbytes for name, kind in columns.items() if kind == "floats" for batch in batches)
+
+
+def _typed(kind: Kind, values: Sequence[Any]) -> Any:
+    if kind == "floats":
+        import pyarrow
+
+        # As in pandas, NaN becomes null.
+        samples = [unpack(value) if is_waveform(value) else None for value in values]
+        return pyarrow.array(samples, pyarrow.list_(pyarrow.float32()), from_pandas=True)
     converters: dict[Kind, Callable[[Any], Any]] = {"float": float, "bool": bool, "int": int, "time": round}
     convert: Callable[[Any], Any] = converters.get(kind, lambda value: str(_as_text(value)))
     return [None if value is None else convert(value) for value in values]

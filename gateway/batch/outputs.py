@@ -19,6 +19,7 @@ from gateway.store.database import sync_folder
 from gateway.values import Columns, Kind, quoted
 
 _ROWS_PER_FETCH = 4_096
+_WAVEFORM_ROWS_PER_FETCH = 64
 _ENDINGS = [*(ending + packing for ending in TEXT_FORMATS for packing in ("", ".gz")), ".parquet"]
 
 
@@ -111,7 +112,8 @@ class Writer:
         order = output.order or self._primary_key()
         columns = ", ".join(map(quoted, output.columns))
         cursor = self._db.execute(f"SELECT {columns} FROM {table} {condition} ORDER BY {order}")
-        while rows := cursor.fetchmany(_ROWS_PER_FETCH):
+        at_once = _WAVEFORM_ROWS_PER_FETCH if "floats" in output.columns.values() else _ROWS_PER_FETCH
+        while rows := cursor.fetchmany(at_once):
             yield rows
 
     def _primary_key(self) -> str:
@@ -126,6 +128,8 @@ class Writer:
 
 
 def _widened(kind: Kind, stored_types: str) -> Kind:
+    if kind == "floats" and set(stored_types.split(",")) <= {"blob", "null", ""}:
+        return kind
     if "text" in stored_types or "blob" in stored_types:
         return "text"
     if "real" in stored_types and kind != "time":

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_SAMPLES_SHOWN = 6
 
 
 def print_json(value: Any) -> None:
@@ -18,6 +19,8 @@ def as_cell(value: Any) -> str:
     """A device's text must not be able to steer the terminal."""
     if isinstance(value, str):
         return _CONTROL.sub(lambda found: repr(found[0])[1:-1], value)
+    if isinstance(value, list) and len(value) > _SAMPLES_SHOWN:
+        return f"{as_cell(value[:_SAMPLES_SHOWN])[:-1]},…] ({len(value):,} samples)"
     return "NULL" if value is None else msgspec.json.encode(value).decode()
 
 

@@ -19,6 +19,7 @@ from gateway.files.text import open_bytes
 from gateway.times import format_time
 
 _ROWS_PER_BLOCK = 1_024
+_WAVEFORM_ROWS_PER_BLOCK = 32
 _BUFFER_BYTES = 256 * 1024
 
 
@@ -37,6 +38,8 @@ class ParquetFile:
         with self._opened() as file:
             header = file.schema_arrow.names
         fields = [field for field in stream.fields if field.name not in given]
+        has_waveforms = any(field.kind == "floats" for field in fields)
+        self._rows_per_block = _WAVEFORM_ROWS_PER_BLOCK if has_waveforms else _ROWS_PER_BLOCK
         places = find_places(stream, fields, header)
         # A field with a `path` may lie inside a column of structs or lists.
         self._nested = [field for field in fields if field.name not in places and field.path[0] in header]
@@ -55,7 +58,7 @@ class ParquetFile:
         wanted = list({name for _, name in self._flat} | {str(field.path[0]) for field in self._nested})
         with self._opened() as file:
             done = 0
-            for block in file.iter_batches(_ROWS_PER_BLOCK, columns=wanted, use_threads=False):
+            for block in file.iter_batches(self._rows_per_block, columns=wanted, use_threads=False):
                 columns = [_values(block[name], field) for field, name in self._flat]
                 for field in self._nested:
                     columns.append([follow(each, field.path[1:]) for each in block[field.path[0]].to_pylist()])

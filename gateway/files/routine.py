@@ -27,6 +27,8 @@ def typed_column(field: Field, cells: Sequence[str], decimal: str | None) -> lis
     """None if some cell needs a closer look."""
     if field.kind == "text":
         return [cell.strip() or None for cell in cells]
+    if field.kind == "floats":
+        return None
     joined = "\n".join(cells) + "\n"
     if joined.count("\n") != len(cells):
         return None

@@ -64,6 +64,12 @@ def number(cell: str, decimal: str | None) -> str:
     return _as_number(cell, decimal or ".") or cell
 
 
+def samples(cell: str, decimal: str | None) -> str:
+    """A list of numbers, in which commas are decimal marks only if something else parts the numbers."""
+    cell = tidy(cell)
+    return cell.replace(",", ".") if decimal == "," and ";" in cell else cell
+
+
 def date_order(cells: Iterable[str]) -> str | None:
     """The order of the first date whose day is past the 12th."""
     for cell in cells:

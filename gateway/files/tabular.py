@@ -93,6 +93,8 @@ class TabularFile:
         decimal, order = self._decimal, self._date_order
         if field.kind == "time":
             return lambda cell: cell if _ROUTINE_TIME(cell) else spellings.time(spellings.number(cell, decimal), order)
+        if field.kind == "floats":
+            return lambda cell: spellings.samples(cell, decimal)
         if decimal == ",":
             return lambda cell: spellings.number(cell, decimal)
         return lambda cell: cell if _ROUTINE_NUMBER(cell) else spellings.number(cell, decimal)

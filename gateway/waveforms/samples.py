@@ -12,6 +12,7 @@ SAMPLE = np.dtype("<f4")
 _PLAIN_TYPES = {int, float, type(None)}
 _NUMBER = re.compile(r"[+-]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?")
 _MISSING = re.compile(r"null|[+-]?(?:nan|inf|infinity)", re.IGNORECASE)
+_EXACT_POWERS = np.array([float(10**power) for power in range(23)])
 _TOO_LARGE = "a sample is too large for a 32-bit float"
 
 
@@ -35,8 +36,28 @@ def unpack(blob: bytes) -> NDArray[np.float32]:
 
 def as_list(blob: bytes) -> list[float | None]:
     """Each sample in the fewest digits that give the same float32, so that 0.1 is shown as 0.1."""
-    numbers = map(float, unpack(blob).astype(str).tolist())
-    return [number if math.isfinite(number) else None for number in numbers]
+    samples = unpack(blob)
+    is_present = np.isfinite(samples)
+    numbers: list[float | None] = _shortest(np.where(is_present, samples, 0)).tolist()
+    for at in np.flatnonzero(~is_present):
+        numbers[at] = None
+    return numbers
+
+
+def _shortest(samples: NDArray[np.float32]) -> NDArray[np.float64]:
+    """Rounding them all to 6, 7, 8 and 9 digits is several times as quick as printing each."""
+    numbers = samples.astype(np.float64)
+    size, is_open = np.abs(numbers), samples != 0
+    left = np.flatnonzero((size > 1e-13) & (size < 1e6))
+    for digits in (6, 7, 8, 9):
+        scale = _EXACT_POWERS[digits - 1 - np.floor(np.log10(size[left])).astype(int)]
+        rounded = np.rint(numbers[left] * scale) / scale
+        fits = rounded.astype(SAMPLE) == samples[left]
+        numbers[left[fits]], is_open[left[fits]] = rounded[fits], False
+        if not len(left := left[~fits]):
+            break
+    numbers[is_open] = samples[is_open].astype(str).astype(np.float64)
+    return numbers
 
 
 def _numbers(values: Any) -> NDArray[Any]:

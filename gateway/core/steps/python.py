@@ -6,11 +6,13 @@ import sqlite3
 import sys
 import traceback
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
+
+import numpy as np
 
 from gateway.core.crashes import Crashes
 from gateway.core.frame import Frame
@@ -23,9 +25,11 @@ from gateway.errors import ConfigError, EventError, suggest
 from gateway.procedures import Abort, Parameters, Procedure, Row
 from gateway.sql.procedure import compile_statement
 from gateway.sql.sandbox import Access, Sandbox
-from gateway.values import Columns
+from gateway.values import Columns, is_waveform
+from gateway.waveforms.samples import pack, unpack
 
 _STATEMENTS_REMEMBERED = 500
+_SQL_VALUES = frozenset({int, float, str, bool, bytes, type(None)})
 
 
 @dataclass
@@ -68,6 +72,29 @@ def _describe(error: BaseException, file: Path) -> str:
     return f"{type(error).__name__}: {str(error)[:500]}" + (f" ({file.name}, line {lines[-1]})" if lines else "")
 
 
+def _with_arrays(row: Row, waveforms: Collection[str]) -> Row:
+    for name in waveforms:
+        if is_waveform(row[name]):
+            row[name] = unpack(row[name])
+    return row
+
+
+def _bindable(parameters: Parameters) -> Parameters:
+    """sqlite3 would store the raw memory of numpy's arrays and numbers, whatever their type."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+            return value.item()
+        return pack(value) if isinstance(value, np.ndarray | list) else value
+
+    if isinstance(parameters, Mapping):
+        is_plain = _SQL_VALUES.issuperset(map(type, parameters.values()))
+        return parameters if is_plain else {name: convert(value) for name, value in parameters.items()}
+    if not isinstance(parameters, Sequence) or _SQL_VALUES.issuperset(map(type, parameters)):
+        return parameters
+    return list(map(convert, parameters))
+
+
 class _TimeIsUp(BaseException):
     """Not an Exception, so that users' `except Exception` does not swallow it."""
 
@@ -77,7 +104,8 @@ class _Tables:
 
     def __init__(self, sql: UserSql, procedure: PythonProcedure) -> None:
         self.__sql, self.__procedure = sql, procedure
-        self.__checked: dict[str, str] = {}
+        # For each statement, the text that runs, and the places of the waveforms among its columns.
+        self.__checked: dict[str, tuple[str, list[int]]] = {}
         self._fatal: BaseException | None = None
         self._is_open = False
 
@@ -85,14 +113,17 @@ class _Tables:
         if not self._is_open or self._fatal:
             raise self._fatal or RuntimeError("the tables can be used only while the procedure runs")
         try:
-            cursor = self.__sql.db.execute(self.__checked.get(sql) or self.__check(sql), parameters)
+            text, places = self.__checked.get(sql) or self.__check(sql)
+            cursor = self.__sql.db.execute(text, _bindable(parameters))
             rows = cursor.fetchall()
         except sqlite3.Error as error:
             if not is_event_fault(error):
                 self._fatal = error
+            error.args = (self.__sql.faults.explain(error),)
             raise
         names = [column[0] for column in cursor.description or ()]
-        return [Row(zip(names, row, strict=True)) for row in rows]
+        waveforms = [names[place] for place in places if place < len(names)]
+        return [_with_arrays(Row(zip(names, row, strict=True)), waveforms) for row in rows]
 
     def one(self, sql: str, parameters: Parameters = ()) -> Row | None:
         return next(iter(self.execute(sql, parameters)), None)
@@ -103,24 +134,31 @@ class _Tables:
     def abort(self, reason: str) -> NoReturn:
         raise Abort(reason)
 
-    def __check(self, sql: str) -> str:
-        text, _, access = compile_statement(sql, self.__procedure.sandbox)
+    def __check(self, sql: str) -> tuple[str, list[int]]:
+        text, kinds, access = compile_statement(sql, self.__procedure.sandbox)
         for table in access.reads - self.__procedure.access.reads:
             raise ConfigError(f"reads `{table}`", "Name it in the pipeline's `reads`.")
         if len(self.__checked) >= _STATEMENTS_REMEMBERED:
             self.__checked.clear()
-        self.__checked[sql] = text
-        return text
+        self.__checked[sql] = text, [place for place, kind in enumerate(kinds) if kind == "floats"]
+        return self.__checked[sql]
 
 
 class RunPython(Step):
     def __init__(
-        self, sql: UserSql, pipeline: str, takes: str, procedure: PythonProcedure, row: list[str], crashes: Crashes
+        self,
+        sql: UserSql,
+        pipeline: str,
+        takes: str,
+        procedure: PythonProcedure,
+        row: list[str],
+        crashes: Crashes,
+        waveforms: Collection[str] = (),
     ) -> None:
         super().__init__(pipeline, "procedure", [takes])
         self.reads, self.writes = procedure.access.reads, procedure.access.writes
         self._sql, self._procedure, self._columns, self._crashes = sql, procedure, row, crashes
-        self._tables = _Tables(sql, procedure)
+        self._tables, self._waveforms = _Tables(sql, procedure), waveforms
         self._returns = {name: Field(name, kind, (name,)) for name, kind in procedure.returns.items()}
 
     def run(self, frame: Frame, effects: Effects) -> Frame:
@@ -142,7 +180,7 @@ class RunPython(Step):
             tables._is_open, tables._fatal = True, None
             signal.setitimer(signal.ITIMER_REAL, self._sql.seconds, self._sql.seconds / 10)
             try:
-                returned = self._procedure.function(row, tables)
+                returned = self._procedure.function(_with_arrays(row, self._waveforms), tables)
             finally:
                 tables._is_open = False
         except Abort as abort:
