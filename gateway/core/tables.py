@@ -1,8 +1,8 @@
 """The shapes of the tables that the gateway makes."""
 
+from gateway.decode.stream import Stream
 from gateway.values import SQL_TYPES, Columns, quoted
 
-STREAM_COLUMNS: Columns = {"_seq": "int", "_time": "time", "_arrived": "time"}
 PIPELINE_COLUMNS: Columns = {"_seq": "int", "_time": "time"}
 BUILT_IN: dict[str, Columns] = {
     "rejects": PIPELINE_COLUMNS | {"stream": "text", "topic": "text", "reason": "text", "payload": "any"},
@@ -17,7 +17,24 @@ BUILT_IN: dict[str, Columns] = {
     },
     "_late": PIPELINE_COLUMNS | {"pipeline": "text", "key": "text", "reason": "text"},
     "_held": {"id": "int", "stream": "text", "topic": "text", "payload": "any", "arrived": "time"},
+    "_bridge_log": {
+        "id": "int",
+        "_time": "time",
+        "source": "text",
+        "device": "text",
+        "firmware": "text",
+        "boot": "int",
+        "seq": "int",
+        "what": "text",
+        "count": "int",
+    },
 }
+
+
+def stream_columns(stream: Stream) -> Columns:
+    own: Columns = {"_seq": "int", "_time": "time", "_arrived": "time"}
+    flag: Columns = {"_clock_unset": "bool"} if stream.has_clock else {}
+    return own | stream.columns | flag
 
 
 def log_definition(columns: Columns, typed: bool) -> str:

@@ -63,9 +63,19 @@ CREATE TABLE _commands (
   source TEXT NOT NULL, id INTEGER NOT NULL, name BLOB NOT NULL, payload BLOB NOT NULL,
   boot TEXT NOT NULL, deadline INTEGER NOT NULL, PRIMARY KEY (source, id)
 ) STRICT;
-CREATE TABLE _sparkplug_nodes (stream TEXT NOT NULL, node TEXT NOT NULL, seq INTEGER, PRIMARY KEY (stream, node)) STRICT;
+CREATE TABLE _bridge_boots (
+  id INTEGER PRIMARY KEY, boot INTEGER NOT NULL UNIQUE, source TEXT NOT NULL, seq INTEGER NOT NULL,
+  tick INTEGER NOT NULL, time INTEGER NOT NULL
+) STRICT;
+CREATE TABLE _bridge_log (
+  id INTEGER PRIMARY KEY, _time INTEGER NOT NULL, source TEXT NOT NULL, device TEXT NOT NULL, firmware TEXT NOT NULL,
+  boot INTEGER NOT NULL, seq INTEGER NOT NULL, what TEXT NOT NULL, count INTEGER NOT NULL
+) STRICT;
+CREATE TABLE _sparkplug_nodes (
+  stream TEXT NOT NULL, node TEXT NOT NULL, seq INTEGER, session INTEGER, PRIMARY KEY (stream, node)
+) STRICT, WITHOUT ROWID;
 CREATE TABLE _sparkplug_births (
-  stream TEXT NOT NULL, node TEXT NOT NULL, births BLOB NOT NULL, PRIMARY KEY (stream, node)
+  stream TEXT NOT NULL, node TEXT NOT NULL, device TEXT NOT NULL, metrics BLOB NOT NULL, UNIQUE (stream, node, device)
 ) STRICT;
 CREATE TABLE _mqtt_sessions (name TEXT PRIMARY KEY, state BLOB NOT NULL) STRICT;
 CREATE TABLE _mqtt_retained (topic BLOB PRIMARY KEY, message BLOB NOT NULL) STRICT
