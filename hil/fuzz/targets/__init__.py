@@ -11,7 +11,7 @@ class Target(Protocol):
         """Raises on a crash or a broken invariant. The same bytes must always do the same."""
 
     def seeds(self) -> Iterable[bytes]:
-        """Valid inputs, from which the others are bred."""
+        """Mostly valid inputs, from which the others are bred."""
 
 
 def names() -> list[str]:

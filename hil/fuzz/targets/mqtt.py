@@ -141,4 +141,9 @@ def seeds() -> Iterator[bytes]:
         parts = list(_conversation(version))
         yield from (b"\0" + hello, b"\0" + hello + b"".join(parts), bytes([choice | 4]) + b"".join(parts))
         yield from (bytes([choice]) + part for part in parts)
+    # Refusals that mutation seldom reaches by itself.
+    for name in (Property.AUTHENTICATION_METHOD, Property.AUTHENTICATION_DATA):
+        yield b"\0" + _connect(V5, properties=encode_property(name, "x"))
+    alias = _block(V5, encode_property(Property.TOPIC_ALIAS, 1))
+    yield b"\2" + packet(0x30, _sized(b"a" * (LONGEST_ALIASED_TOPIC + 1)) + alias)
     yield b"\0" + encode_property(Property.SUBSCRIPTION_IDENTIFIER, 300) + _REQUEST
