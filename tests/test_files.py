@@ -4,7 +4,7 @@ import gzip
 
 import pytest
 
-from gateway.config import dataflow
+from gateway.config import streams
 from gateway.decode.stream import Stream
 from gateway.errors import GatewayError
 from gateway.files.recordings import find_recordings, merged_records
@@ -19,7 +19,7 @@ PLAIN = "ts,client_name,amount\n2024-05-09 14:05:09,Zoë,1234.5\n"
 @pytest.fixture
 def read(tmp_path):
     def read(content, fields=FIELDS, **options):
-        stream = Stream("s", dataflow.Stream(fields=fields, time="ts" if "ts" in fields else None, **options))
+        stream = Stream("s", streams.Stream(fields=fields, time="ts" if "ts" in fields else None, **options))
         (tmp_path / "file").write_bytes(content if isinstance(content, bytes) else content.encode())
         rows = []
         for record in merged_records(find_recordings({"s": stream}, [f"s={tmp_path}/file"], []), lambda _: None):

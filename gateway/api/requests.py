@@ -2,18 +2,15 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from typing import Any
 
+from gateway.core.answers import Answer
 from gateway.core.engine import Engine
 from gateway.core.log import Effects, Event, Instant, Origin
 from gateway.daemon.runner import Unavailable
-from gateway.mqtt.responses import HELD
 
 MOST_EVENTS_PER_REQUEST = 10_000
 WAITING_EVENTS = 20_000
 WAITING_BYTES = 32 * 2**20
-
-Answer = dict[str, Any]
 
 
 class Requests:
@@ -23,11 +20,11 @@ class Requests:
         self._wake = wake
         self._waiting: list[tuple[Origin, Sequence[bytes], asyncio.Future[list[Answer | str]]]] = []
         self._events = self._bytes = 0
-        self._deciding: list[tuple[str, range, asyncio.Future[list[Answer | str]]]] = []
+        self._deciding: list[tuple[range, asyncio.Future[list[Answer | str]]]] = []
         self._answers: list[list[Answer | str]] = []
         self._is_closed = False
 
-    async def submit(self, stream: str, payloads: Sequence[bytes]) -> list[Answer | str]:
+    async def submit(self, origin: Origin, payloads: Sequence[bytes]) -> list[Answer | str]:
         """After the commit: for each event its rows by pipeline, or HELD, or the reason for rejecting it."""
         if self._is_closed:
             raise Unavailable("the gateway is stopping")
@@ -36,32 +33,27 @@ class Requests:
         self._events += len(payloads)
         self._bytes += sum(map(len, payloads))
         answers: asyncio.Future[list[Answer | str]] = asyncio.get_running_loop().create_future()
-        self._waiting.append((Origin(stream), payloads, answers))
+        self._waiting.append((origin, payloads, answers))
         self._wake()
         return await answers
 
     def collect(self, events: list[Event], now: Instant, tick: bool) -> None:
         for origin, payloads, answers in self._waiting:
-            self._deciding.append((origin.stream, range(len(events), len(events) + len(payloads)), answers))
+            self._deciding.append((range(len(events), len(events) + len(payloads)), answers))
             events += [(origin, payload) for payload in payloads]
         self._waiting, self._events, self._bytes = [], 0, 0
 
     def write(self, engine: Engine, effects: Effects) -> None:
-        def answer(stream: str, seq: int) -> Answer | str:
-            return HELD if seq in effects.held else effects.rejects.get(seq) or engine.answer(stream, seq, effects)
-
-        self._answers = [
-            [answer(stream, effects.first_seq + at) for at in places] for stream, places, _ in self._deciding
-        ]
+        self._answers = [[engine.answer(range(at, at + 1), effects) for at in places] for places, _ in self._deciding]
 
     def release(self, effects: Effects) -> None:
-        for (_, _, future), answers in zip(self._deciding, self._answers, strict=True):
+        for (_, future), answers in zip(self._deciding, self._answers, strict=True):
             if not future.done():
                 future.set_result(answers)
         self._deciding, self._answers = [], []
 
     def close(self) -> None:
         self._is_closed = True
-        for _, _, future in [*self._waiting, *self._deciding]:
+        for future in [each[2] for each in self._waiting] + [each[1] for each in self._deciding]:
             if not future.done():
                 future.set_exception(Unavailable("the gateway is stopping"))

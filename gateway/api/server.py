@@ -13,11 +13,13 @@ from gateway.api.operations import OperationRoutes
 from gateway.api.replies import error_reply, json_reply
 from gateway.api.requests import MOST_EVENTS_PER_REQUEST, Requests
 from gateway.config.settings import Settings
+from gateway.core.answers import HELD
+from gateway.core.log import Origin
 from gateway.daemon.runner import Runner, Unavailable
 from gateway.decode.json_format import as_strict_json
 from gateway.errors import ConfigError, GatewayError, suggest
-from gateway.mqtt.responses import HELD
 from gateway.store import reader
+from gateway.topics import is_topic
 
 QUERIES_AT_ONCE = 4
 
@@ -95,11 +97,17 @@ class HttpServer:
         name = request.match_info["name"]
         if name not in self._settings.streams:
             return error_reply(404, f"there is no stream `{name[:100]}`. {suggest(name[:100], self._settings.streams)}")
+        stream, origin = self._batches.engine.site.streams[name], Origin(name)
+        if (topic := request.query.get("topic")) is not None:
+            if not is_topic(topic) or (captures := stream.route(topic)) is None:
+                return error_reply(400, f"stream `{name}` does not read the topic {topic[:200]!r}")
+            origin = Origin(name, topic, captures)
         body = await request.read()
-        events = _split_list(body)
+        is_own_list = stream.config.format != "json" or (stream.config.explode or "").startswith(("$[", "["))
+        events = None if is_own_list or stream.config.explode == "$" else _split_list(body)
         if events is not None and len(events) > MOST_EVENTS_PER_REQUEST:
             return error_reply(413, f"the list has {len(events):,} events; the limit is {MOST_EVENTS_PER_REQUEST:,}")
-        answers = await self._requests.submit(name, [body] if events is None else [bytes(raw) for raw in events])
+        answers = await self._requests.submit(origin, [body] if events is None else [bytes(raw) for raw in events])
         shown = [{"error": answer} if isinstance(answer, str) else answer for answer in answers]
         status = 202 if any(answer is HELD for answer in answers) else 200
         if events is not None:

@@ -81,11 +81,14 @@ def run_batch(batch: Batch, observer: Observer) -> None:
         engine = Engine(site, db, time.monotonic)
         engine.is_live = False
         load_initial_tables(site, db, batch.tables)
-        origins = {stream: Origin(name) for name, stream in site.streams.items()}
+        origins = {each.table: Origin(name, is_row=each.table is not each) for name, each in site.streams.items()}
 
         def take(records: Sequence[Record], now: Instant, is_end: bool = False) -> None:
-            # A row that is no event goes in empty, so that it is numbered and rejected like any other.
-            events = [(origins[each.recording.stream], b"" if each.fault else each.payload) for each in records]
+            events = [
+                (Origin(stream.name, fault=each.fault) if each.fault else origins[stream], each.payload)
+                for each in records
+                for stream in [each.recording.stream]
+            ]
             while True:
                 effects = engine.process(events, now, tick=True, is_end=is_end)
                 _account(db, effects, records, observer)
@@ -95,7 +98,7 @@ def run_batch(batch: Batch, observer: Observer) -> None:
                     return
                 events, records = [], []
 
-        has_times = any(recording.stream.config.time for recording in batch.recordings)
+        has_times = any(recording.stream.clock for recording in batch.recordings)
         for chunk in clock.chunks(_records(batch, observer), has_times):
             take(chunk.records, chunk.now)
             observer.advance(len(chunk.records))
@@ -117,10 +120,7 @@ def _account(db: sqlite3.Connection, effects: Effects, records: Sequence[Record]
         return records[seq - effects.first_seq] if 0 <= seq - effects.first_seq < len(records) else None
 
     for seq, reason in sorted(effects.rejects.items()):
-        if (record := record_of(seq)) and record.fault:
-            reason = record.fault
-            db.execute("UPDATE rejects SET reason = ?, payload = ? WHERE _seq = ?", (reason, record.payload, seq))
-        observer.note("rejected", record, reason)
+        observer.note("rejected", record_of(seq), reason)
     for seq, (pipeline, reason, _) in effects.set_aside.items():
         observer.note("set aside", record_of(seq), f"results of `{pipeline}`: {reason}")
     late = {pipeline: count for (pipeline, what), count in effects.counts.items() if what == "late"}

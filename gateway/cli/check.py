@@ -15,7 +15,7 @@ from gateway.core.schema import check_schema
 from gateway.core.site import Site
 from gateway.core.usersql import UserSql
 from gateway.errors import located
-from gateway.sources.link import Login
+from gateway.sources.catalog import check_source
 from gateway.store.database import inspecting
 from gateway.tls import server_context
 
@@ -25,8 +25,8 @@ def run_check(settings: Settings, as_json: bool) -> None:
     with located(file=str(settings.file)):
         if settings.mqtt.enabled and settings.mqtt.tls:
             server_context(settings.mqtt.tls)
-        for name, source in settings.sources.items():
-            Login(name, source)
+        for name in settings.sources:
+            check_source(name, site)
     with inspecting(settings.database) as db:
         if db:
             check_schema(db, site)
@@ -43,7 +43,10 @@ def _describe(site: Site) -> Iterator[dict[str, Any]]:
     with closing(sqlite3.connect(":memory:")) as unused:
         schedule = Schedule(list(assemble(site, UserSql(unused, time.monotonic, 0), Crashes(unused))))
     for name, stream in site.streams.items():
-        yield {"kind": "stream", "name": name, "topic": stream.config.topic, "columns": stream.columns}
+        source, topic = stream.config.source, stream.pattern and stream.pattern.text
+        if topic is None and source in site.settings.brokers:
+            source = None
+        yield {"kind": "stream", "name": name, "source": source, "topic": topic, "columns": stream.columns}
     for name in site.tables:
         yield {"kind": "table", "name": name, "columns": site.catalog[name]}
     for name, pipeline in site.pipelines.items():
@@ -61,7 +64,8 @@ def _describe(site: Site) -> Iterator[dict[str, Any]]:
 def _summary(report: dict[str, Any]) -> str:
     columns = f"{len(report['columns'])} column{'s' * (len(report['columns']) != 1)}"
     if report["kind"] == "stream":
-        return f"{columns}, from {report['topic'] or 'HTTP only'}"
+        where = " on ".join(filter(None, [report["topic"], report["source"] and f"source {report['source']}"]))
+        return f"{columns}, from {where or 'HTTP only'}"
     if report["kind"] == "table":
         return columns
     how = "runs over whole batches"

@@ -90,7 +90,8 @@ def _narrate_alarm(_: str, alarm: dict[str, Any]) -> str:
 
 
 def _play(settings: Settings, contact: Contact, devices: Devices, seconds: float | None) -> None:
-    published = [TopicPattern(each.topic) for pipeline in settings.pipelines.values() for each in pipeline.publish]
+    topics = [each.topic for pipeline in settings.pipelines.values() for each in pipeline.publish]
+    published = [TopicPattern(topic) for topic in topics if topic]
     alarms = ["alarms/#"] if any(pipeline.alarm for pipeline in settings.pipelines.values()) else []
     filters = without_overlaps([pattern.filter for pattern in published] + alarms)
     print(f"\n{devices.STORY}\nCtrl-C stops it. Meanwhile, in another terminal:\n")

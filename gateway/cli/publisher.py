@@ -15,7 +15,7 @@ from paho.mqtt.reasoncodes import ReasonCode
 from gateway.cli.client import running_daemon
 from gateway.config.settings import Settings
 from gateway.errors import GatewayError
-from gateway.sources.link import Login
+from gateway.sources.mqtt.link import Login
 from gateway.tls import client_context
 
 _IN_FLIGHT = 500
@@ -41,7 +41,7 @@ class Publisher:
         self._sent, self._is_connected, self._failure = 0, False, ""
         self._changed = threading.Condition()
         self._window = _IN_FLIGHT_AT_A_BROKER if source else _IN_FLIGHT
-        is_old = source is not None and settings.sources[source].version == "3.1.1"
+        is_old = source is not None and settings.brokers[source].version == "3.1.1"
         self.client = Client(
             CallbackAPIVersion.VERSION2, protocol=MQTTv311 if is_old else MQTTv5, reconnect_on_failure=False
         )
@@ -81,7 +81,7 @@ class Publisher:
         self.client.publish(topic, payload, qos=1)
 
     def _aim_at_source(self, settings: Settings, source: str) -> tuple[str, int]:
-        config = settings.sources[source]
+        config = settings.brokers[source]
         login = Login(source, config)
         self.client.username_pw_set(config.username, login.password)
         if login.tls:

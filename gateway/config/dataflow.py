@@ -1,54 +1,12 @@
-"""Settings for streams, tables, models and pipelines."""
+"""Settings for tables, models and pipelines."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from gateway.config.types import Microseconds, Name, Pattern, Section, Zone, as_list, default
-from gateway.times import TimeUnit
-
-FieldType = Literal["int", "float", "text", "bool", "time"]
-Names = Annotated[list[str], BeforeValidator(as_list)]
-
-
-class StreamField(Section):
-    type: FieldType
-    path: str | None = None
-    required: bool = False
-    unit: TimeUnit | None = None
-    zone: Zone | None = None
-    column: int | str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _just_a_type(cls, value: Any) -> Any:
-        return {"type": value} if isinstance(value, str) else value
-
-    @model_validator(mode="after")
-    def _time_options(self) -> Self:
-        if (self.unit or self.zone) and self.type != "time":
-            raise ValueError("`unit` and `zone` belong to fields of type time")
-        if isinstance(self.column, int) and self.column < 1:
-            raise ValueError("columns are counted from 1")
-        return self
-
-
-class Stream(Section):
-    source: str | None = None
-    topic: Pattern | None = None
-    format: Literal["json"] = "json"
-    time: str | None = None
-    id: Names = Field(default_factory=list)
-    keep: Microseconds = default("7d")
-    remember: Microseconds | None = None
-    lateness: Microseconds = default("0s")
-    idle: Microseconds | None = None
-    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
-    header: bool = True
-    decimal: Literal[".", ","] | None = None
-    date_order: Literal["dmy", "mdy"] | None = None
-    fields: dict[Name, StreamField] = Field(default_factory=dict)
+from gateway.config.streams import FieldType
+from gateway.config.types import Microseconds, Name, Names, Pattern, Section, as_list, default
 
 
 class Table(Section):
@@ -64,7 +22,8 @@ class Model(Section):
 
 
 class Publish(Section):
-    topic: Pattern
+    # A serial port that takes lines needs none.
+    topic: Pattern | None = None
     to: str | None = None
     payload: list[str] | str | None = None
     when: str | None = None

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
-from gateway.config.settings import Settings
+from gateway.config.settings import AnySource, Settings
 from gateway.config.types import resolve_paths
 from gateway.errors import ConfigError, located, suggest
 
@@ -20,6 +20,9 @@ DEFAULT_FILES = (Path("gateway.toml"), Path("/etc/edge-gateway/gateway.toml"))
 PREFIX = "GATEWAY_"
 
 Location = tuple[str | int, ...]
+
+# An error's location has a source's kind after its name.
+_SOURCE_KINDS = {get_args(each.model_fields["kind"].annotation)[0]: each for each in get_args(AnySource)}
 
 
 def load_settings(file: Path | None = None) -> Settings:
@@ -32,6 +35,9 @@ def load_settings(file: Path | None = None) -> Settings:
         except ValidationError as error:
             raise _explain(error.errors(include_input=True), overrides) from None
     resolve_paths(settings, file.absolute().parent)
+    for source in settings.sources.values():
+        if port := getattr(source, "port", None):
+            source.port = str(file.absolute().parent / port)  # type: ignore[union-attr]
     settings._file = file
     return settings
 
@@ -119,7 +125,10 @@ def _alternatives(kind: Any) -> list[Any]:
 
 def _types_at(location: Sequence[str | int]) -> list[Any]:
     kinds: list[Any] = [Settings]
-    for key in location:
+    for depth, key in enumerate(location):
+        if depth == 2 and location[0] == "sources" and key in _SOURCE_KINDS:
+            kinds = [_SOURCE_KINDS[str(key)]]
+            continue
         inner = [get_args(kind)[-1] for kind in kinds if get_origin(kind) in (list, dict)]
         inner += [kind.model_fields[key].annotation for kind in kinds if key in _keys_of([kind])]
         kinds = [option for kind in inner for option in _alternatives(kind)]
@@ -142,12 +151,18 @@ def _explain(errors: list[ErrorDetails], overrides: dict[Location, str]) -> Conf
             fix = "Passwords are stored hashed: put what `gateway password` prints in `password_hash`."
     elif error["type"] == "missing":
         cause, fix = "is missing", f"Add `{location[-1]} = …`."
-    elif error["type"] == "model_type":
+    elif error["type"] in ("union_tag_not_found", "union_tag_invalid"):
+        location = (*location, "kind")
+        cause = "is missing" if error["type"] == "union_tag_not_found" else "is no kind of source"
+        fix = suggest(str(error.get("ctx", {}).get("tag", "")), _SOURCE_KINDS)
+    elif error["type"] in ("model_type", "model_attributes_type"):
         cause, fix = "should be a table", f"Its keys are: {', '.join(_keys_of(_types_at(location)))}."
     else:
         # What follows a real key names the branch of a union, or the key of a table.
         while len(location) > 1 and ("[" in str(location[-1]) or not _types_at(location)):
             location = location[:-1]
+    if location[0] == "sources" and location[2:] and location[2] in _SOURCE_KINDS:
+        location = location[:2] + location[3:]
     key = ".".join(str(part) for part in location if not isinstance(part, int))
     for where, variable in overrides.items():
         if where[: len(location)] == location or location[: len(where)] == where:

@@ -1,16 +1,24 @@
 """The whole of gateway.toml."""
 
 from pathlib import Path
+from typing import Annotated
 
 from pydantic import Field, PrivateAttr
 
-from gateway.config.dataflow import Model, Pipeline, Stream, Table
+from gateway.config.dataflow import Model, Pipeline, Table
 from gateway.config.network import Http, Mqtt, MqttSource
+from gateway.config.polling import HttpSource, ModbusSource
+from gateway.config.serial import SerialSource
+from gateway.config.streams import Stream
 from gateway.config.types import Bytes, Count, Microseconds, Name, Section, default
+
+AnySource = MqttSource | SerialSource | ModbusSource | HttpSource
 
 
 class Limits(Section):
     event_size: Bytes = default("1MiB")
+    events_per_message: Count = 10_000
+    births_size: Bytes = default("64MiB")
     rejects_size: Bytes = default("256MiB")
     held_size: Bytes = default("1GiB")
     alarms: Count = 100_000
@@ -27,7 +35,7 @@ class Settings(Section):
     mqtt: Mqtt = Field(default_factory=Mqtt)
     http: Http = Field(default_factory=Http)
     limits: Limits = Field(default_factory=Limits)
-    sources: dict[Name, MqttSource] = Field(default_factory=dict)
+    sources: dict[Name, Annotated[AnySource, Field(discriminator="kind")]] = Field(default_factory=dict)
     streams: dict[Name, Stream] = Field(default_factory=dict)
     tables: dict[Name, Table] = Field(default_factory=dict)
     models: dict[Name, Model] = Field(default_factory=dict)
@@ -42,3 +50,11 @@ class Settings(Section):
     @property
     def database(self) -> Path:
         return self.data_dir / "gateway.db"
+
+    @property
+    def brokers(self) -> dict[str, MqttSource]:
+        return {name: source for name, source in self.sources.items() if isinstance(source, MqttSource)}
+
+    def broker_for(self, source: str | None) -> str | None:
+        """Where messages about a source's events go by default: back to it, or else to the built-in listener."""
+        return source if source in self.brokers else None

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from gateway.times import parse_duration
+from gateway.times import parse_duration, parse_time
 from gateway.topics import TopicPattern
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(i?)b", re.ASCII)
@@ -21,6 +21,13 @@ def _duration(value: Any) -> int:
     if value != 0 and not isinstance(value, str):
         raise ValueError('a duration needs a unit and quotes, as in "30s" or "7d"')
     return parse_duration(str(value))
+
+
+def _moment(value: Any) -> int:
+    try:
+        return parse_time(str(value))
+    except (ValueError, OverflowError):
+        raise ValueError(f'"{value}" is not a time such as "2020-01-01"') from None
 
 
 def _size(value: Any) -> Any:
@@ -70,10 +77,12 @@ def resolve_paths(section: Any, folder: Path) -> None:
 
 
 Microseconds = Annotated[int, BeforeValidator(_duration)]
+Moment = Annotated[int, BeforeValidator(_moment)]
 Bytes = Annotated[int, BeforeValidator(_size), Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
 Port = Annotated[int, Field(ge=0, le=65_535)]
 Name = Annotated[str, AfterValidator(_name)]
+Names = Annotated[list[str], BeforeValidator(as_list)]
 Zone = Annotated[str, AfterValidator(checked_zone)]
 Pattern = Annotated[str, AfterValidator(_pattern)]
 

@@ -10,6 +10,10 @@ from gateway.core.pipeline import Pipeline
 from gateway.core.steps.publish import Publish
 from gateway.values import for_json, quoted
 
+Answer = dict[str, Any]
+# What a paused stream answers.
+HELD: Answer = {"held": True}
+
 
 class Answers:
     def __init__(self, db: sqlite3.Connection, pipeline: Pipeline, publishers: Sequence[Publish]) -> None:

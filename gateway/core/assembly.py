@@ -15,7 +15,7 @@ from gateway.core.steps.select import Select
 from gateway.core.steps.step import Step
 from gateway.core.steps.store import Store, StoreCurrent
 from gateway.core.steps.timer import Timer
-from gateway.core.tables import STREAM_COLUMNS
+from gateway.core.tables import stream_columns
 from gateway.core.usersql import UserSql
 
 
@@ -27,7 +27,7 @@ def arrivals(stream: str) -> str:
 def assemble(site: Site, sql: UserSql, crashes: Crashes) -> Iterator[Step]:
     """This touches no table. The steps that have state read it when they are opened."""
     for name, stream in site.streams.items():
-        yield Store(sql.db, name, name, arrivals(name), {column: column for column in STREAM_COLUMNS | stream.columns})
+        yield Store(sql.db, name, name, arrivals(name), {column: column for column in stream_columns(stream)})
     for pipeline in site.pipelines.values():
         yield from _steps(pipeline, sql, crashes)
 

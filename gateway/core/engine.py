@@ -4,15 +4,14 @@ import sqlite3
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
 
-from gateway.core.answers import Answers
+from gateway.core.answers import HELD, Answer, Answers
 from gateway.core.assembly import arrivals, assemble
 from gateway.core.attempts import Attempts, Frames
 from gateway.core.crashes import Crashes
 from gateway.core.frame import Frame
 from gateway.core.ids import Ids, ids_table
-from gateway.core.intake import decode_events
+from gateway.core.intake import Intake
 from gateway.core.log import Effects, Event, Instant
 from gateway.core.meta import read_meta, write_meta
 from gateway.core.retention import Rejects, Retention
@@ -63,6 +62,7 @@ class Engine:
         self._alarms = [step for step in steps if isinstance(step, Alarm)]
         self._open(steps, crashes)
 
+        self._intake = Intake(site, db)
         self._retention = Retention(db, self._keeps())
         self.rejects = Rejects(db, limits.rejects_size, limits.event_size)
         logs = [name for name, entry in read_catalog(db).items() if entry.kind == "stream"]
@@ -100,25 +100,26 @@ class Engine:
         self.committed(effects)
         return effects
 
-    def begin(self, events: Sequence[Event], now: Instant, tick: bool = False, is_end: bool = False) -> Effects:
-        """Open a transaction and run the events in it. They are numbered from `last_seq + 1`.
+    def begin(self, messages: Sequence[Event], now: Instant, tick: bool = False, is_end: bool = False) -> Effects:
+        """Open a transaction and run the messages' events in it. They are numbered from `last_seq + 1`.
 
         `is_end` closes what is open. Repeat it, with no events, while there are chores.
         """
         self._sql.wall = now.wall
         attempts = Attempts(self.db, self._undo, self._sql.seconds)
         while True:
-            effects = Effects(now, events, self.last_seq + 1, is_end, closes_windows=self.is_live or is_end)
-            self._taken_seq = self.last_seq + len(events)
+            effects = Effects(now, (), self.last_seq + 1, is_end, closes_windows=self.is_live or is_end)
+            self._taken_seq = self.last_seq
             self.db.execute("BEGIN IMMEDIATE")
             try:
-                if events:
-                    self._decide(attempts, effects)
+                if messages:
+                    self._decide(attempts, messages, effects)
                 if self._timed and (tick or is_end or self._has_time_outs_left):
                     self._time_out(attempts, effects)
                 break
             except Overtime:
                 self.roll_back()
+        events = effects.events
         if effects.rejects or effects.set_aside:
             self.rejects.record(effects)
         if tick and self.is_live:
@@ -135,10 +136,22 @@ class Engine:
         self.has_chores = is_pruning or self._has_time_outs_left
         return effects
 
-    def answer(self, stream: str, seq: int, effects: Effects) -> dict[str, list[dict[str, Any]]]:
-        """The rows that an event of the open transaction gave, or that its first arrival did."""
-        seq = effects.repeats.get(seq, seq)
-        return {answers.pipeline.name: answers.rows(seq) for answers in self._answers[stream]}
+    def answer(self, places: range, effects: Effects) -> Answer | str:
+        """For the messages at these places of the open transaction: their rows by pipeline, HELD, or their fault.
+
+        A repeat gets the rows of its first arrival.
+        """
+        seqs = effects.seqs(places)
+        if faults := [effects.rejects[seq] for seq in seqs if seq in effects.rejects]:
+            share = f"{len(faults):,} of its {len(seqs):,} events were rejected: " * (len(seqs) > len(places))
+            return share + faults[0]
+        if effects.held and not effects.held.isdisjoint(seqs):
+            return HELD
+        answer: Answer = {}
+        for seq in seqs:
+            for answers in self._answers[effects.events[seq - effects.first_seq][0].stream]:
+                answer.setdefault(answers.pipeline.name, []).extend(answers.rows(effects.repeats.get(seq, seq)))
+        return answer
 
     def save_age(self, age: int) -> None:
         write_meta(self.db, "age", age)
@@ -149,6 +162,7 @@ class Engine:
         for what, count in effects.counts.items():
             self.counts[what] += count
         self.rejects.committed()
+        self._intake.committed()
         for window in self.windows:
             window.committed()
         for alarm in self._alarms:
@@ -158,6 +172,7 @@ class Engine:
         if self.db.in_transaction:
             self.db.execute("ROLLBACK")
         self.rejects.rolled_back()
+        self._intake.rolled_back()
         self._undo(self.last_seq + 1)
 
     def _open(self, steps: Sequence[Step], crashes: Crashes) -> None:
@@ -184,9 +199,9 @@ class Engine:
         for alarm in self._alarms:
             alarm.undo(seq)
 
-    def _decide(self, attempts: Attempts, effects: Effects) -> None:
-        size_limit = self.site.settings.limits.event_size
-        frames = decode_events(self.site.streams, effects, size_limit, self.holding.keys())
+    def _decide(self, attempts: Attempts, messages: Sequence[Event], effects: Effects) -> None:
+        frames = self._intake.take(messages, effects, self.holding.keys(), self.is_live)
+        self._taken_seq += len(effects.events)
         attempts.run(self._attempt, frames, effects.first_seq, self._taken_seq + 1, effects)
 
     def _time_out(self, attempts: Attempts, effects: Effects) -> None:

@@ -9,6 +9,10 @@ from typing import NamedTuple
 import msgspec
 
 from gateway.core.frame import Frame
+from gateway.decode.parts import Part
+
+# How the `fault` begins for bytes that must never become an event, not even by a retry.
+NOT_WHOLE = "not whole"
 
 
 class Origin(msgspec.Struct, frozen=True, gc=False):
@@ -16,9 +20,14 @@ class Origin(msgspec.Struct, frozen=True, gc=False):
 
     stream: str
     topic: str | None = None
-    captures: tuple[str, ...] | None = None
+    captures: tuple[str | None, ...] | None = None
     # For an event that was held or rejected earlier: when it first came. It is not held again.
     arrived: int | None = None
+    is_retry: bool = False
+    # Set by a port that knows the bytes to be no event, such as a piece of a line.
+    fault: str | None = None
+    # The payload is a JSON object of the fields' final values, whatever the stream's format.
+    is_row: bool = False
 
 
 Event = tuple[Origin, bytes]
@@ -64,6 +73,9 @@ class Effects:
     # Whether the input is over, as at the end of a file; and whether windows may close for want of events.
     is_end: bool = False
     closes_windows: bool = True
+    # Unless each message is one event: the `_seq` at which each begins, and then the end; and the events' parts.
+    starts: list[int] | None = None
+    parts: dict[int, Part] = field(default_factory=dict)
     publications: list[Publication] = field(default_factory=list)
     # By (stream or pipeline, what happened).
     counts: defaultdict[tuple[str, str], int] = field(default_factory=partial(defaultdict, int))
@@ -85,6 +97,17 @@ class Effects:
         """None for a time-out."""
         return self.events[seq - self.first_seq] if seq - self.first_seq < len(self.events) else None
 
+    def seqs(self, places: range) -> range:
+        """The events of the messages at these places in the batch."""
+        if self.starts is None:
+            return range(self.first_seq + places.start, self.first_seq + places.stop)
+        return range(self.starts[places.start], self.starts[places.stop])
+
+    def alone(self, seq: int) -> Event:
+        """A message that holds only this event."""
+        (origin, payload), part = self.events[seq - self.first_seq], self.parts.get(seq)
+        return origin, part.alone() if part and part.alone else payload
+
     def add(self, other: "Effects") -> None:
         self.publications += other.publications
         for what, count in other.counts.items():
@@ -97,5 +120,10 @@ class Effects:
         chosen = [publication for publication in self.publications if publication.to == to]
         if len(chosen) == 1:
             return chosen[0].messages
+        return [message for _, message in self.numbered_messages(to)]
+
+    def numbered_messages(self, to: str | None) -> list[tuple[int, Message]]:
+        """As `messages`, each with the `_seq` that caused it."""
+        chosen = (publication for publication in self.publications if publication.to == to)
         pairs = [pair for each in chosen for pair in zip(each.seqs, each.messages, strict=True)]
-        return [message for _, message in sorted(pairs, key=lambda pair: pair[0])]
+        return sorted(pairs, key=lambda pair: pair[0])

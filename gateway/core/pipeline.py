@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from gateway.config import dataflow
+from gateway.config.serial import SerialSource
 from gateway.config.settings import Settings
 from gateway.core.steps.alarm import AlarmPlan
 from gateway.core.steps.machines import PatternPlan
@@ -170,14 +171,14 @@ class Stages:
         if alarm.when is not None:
             texts = [alarm.when, alarm.clear or f"NOT ({alarm.when}\n)"]
             conditions = compile_conditions(texts, self._pipeline.row, self._sandbox)
-        to = next((stream.config.source for stream in self._pipeline.streams), None)
+        to = self._settings.broker_for(next((stream.config.source for stream in self._pipeline.streams), None))
         return AlarmPlan(alarm.name or self._pipeline.name, alarm, conditions, to, self._settings.limits.watched_keys)
 
     def _destination(self, publish: dataflow.Publish) -> Destination:
         pipeline, sources = self._pipeline, self._settings.sources
         if publish.to is not None and publish.to not in sources:
             raise ConfigError(f"there is no [sources.{publish.to}]", suggest(publish.to, sources))
-        origins = {stream.config.source for stream in pipeline.streams}
+        origins = {self._settings.broker_for(stream.config.source) for stream in pipeline.streams}
         if len(origins) > 1 and publish.to is None and None not in origins:
             raise ConfigError("its events come from several sources", "Name one in `to`.")
         to = publish.to or (origins.pop() if len(origins) == 1 else None)
@@ -188,7 +189,7 @@ class Stages:
             raise ConfigError(
                 "`on`, and `alarm` with it, go with one of this pipeline's alarms", suggest(publish.alarm or "", names)
             )
-        topic, payload = TopicPattern(publish.topic), publish.payload
+        topic, payload = TopicPattern(self._topic(publish)), publish.payload
         if topic.has_wildcards:
             raise ConfigError("a topic to publish to cannot hold + or #", "Write a column as {name}.")
         self._chosen(topic.names + (PLACEHOLDER.findall(payload) if isinstance(payload, str) else []))
@@ -196,6 +197,22 @@ class Stages:
             payload = list(self._chosen(payload) if payload else pipeline.columns)
         when = None if publish.when is None else compile_conditions([publish.when], pipeline.row, self._sandbox)
         return Destination(to, topic, payload, when, publish.retain, publish.expires, publish.on, publish.alarm)
+
+    def _topic(self, publish: dataflow.Publish) -> str:
+        target = self._settings.sources.get(publish.to or "")
+        if isinstance(target, SerialSource):
+            if not publish.expires:
+                fix = 'Say how long it stays safe to carry out, as in expires = "2s".'
+                raise ConfigError("a command to a serial device needs `expires`", fix)
+            if publish.retain:
+                raise ConfigError("a command cannot be retained")
+            if target.framing == "lines":
+                return publish.topic or "line"
+        elif target and target.kind != "mqtt":
+            raise ConfigError(f"source `{publish.to}` is only read", "Publish to a broker or a serial port.")
+        if publish.topic is None:
+            raise ConfigError("`topic` is missing", "For a device on the bridge, it is the command's name.")
+        return publish.topic
 
     def _extend(self, added: Columns, by: str) -> None:
         for name, kind in added.items():

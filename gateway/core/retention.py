@@ -70,7 +70,7 @@ class Rejects:
             (seq, effects.now.wall, pipeline, None, *rest) for seq, (pipeline, *rest) in effects.set_aside.items()
         ]
         for seq, reason in effects.rejects.items():
-            origin, payload = effects.events[seq - effects.first_seq]
+            origin, payload = effects.alone(seq)
             rows.append((seq, origin.arrived or effects.now.wall, origin.stream, origin.topic, reason, payload))
         self._insert(rows, effects)
 

@@ -11,12 +11,14 @@ class Router:
     """For one source, or for the built-in listener."""
 
     def __init__(self, site: Site, source: str | None) -> None:
-        self.patterns = {
-            name: stream.pattern
-            for name, stream in site.streams.items()
-            if stream.pattern and stream.config.source == source
-        }
-        self._published = site.published_topics(source)
+        # On a source of its own, a stream with no topic reads everything. On a broker it reads nothing.
+        needs_topic = source is None or source in site.settings.brokers
+        self.streams = [
+            stream
+            for stream in site.streams.values()
+            if stream.config.source == source and (stream.pattern or not needs_topic)
+        ]
+        self._published = site.published_topics(source) if needs_topic else []
         self.cache: dict[bytes, tuple[Origin, ...] | None] = {}
 
     def origins(self, topic: bytes) -> tuple[Origin, ...] | None:
@@ -25,7 +27,7 @@ class Router:
             return self.cache[topic]
         text, origins = topic.decode(errors="replace"), None
         if all(pattern.match(text) is None for pattern in self._published):
-            matches = ((stream, pattern.match(text)) for stream, pattern in self.patterns.items())
+            matches = ((stream.name, stream.route(text)) for stream in self.streams)
             origins = tuple(Origin(stream, text, captures) for stream, captures in matches if captures is not None)
         if len(self.cache) >= _TOPICS_CACHED:
             self.cache.clear()

@@ -9,7 +9,7 @@ import msgspec
 
 from gateway.core.ids import Ids, ids_table
 from gateway.core.site import Site
-from gateway.core.tables import PIPELINE_COLUMNS, STREAM_COLUMNS, log_definition
+from gateway.core.tables import PIPELINE_COLUMNS, log_definition, stream_columns
 from gateway.core.usersql import is_event_fault
 from gateway.errors import ConfigError, located
 from gateway.sql.kinds import lookup
@@ -68,10 +68,8 @@ def apply_schema(db: sqlite3.Connection, site: Site, ids: Mapping[str, Ids]) -> 
 def _changes(db: sqlite3.Connection, site: Site) -> Iterator[tuple[str, Entry | None, Entry]]:
     wanted: dict[str, Entry] = {}
     for name, stream in site.streams.items():
-        definition = repr(
-            [(f.name, f.kind, f.path, f.unit, str(f.zone)) for f in sorted(stream.fields, key=lambda f: f.name)]
-        )
-        wanted[name] = Entry("stream", STREAM_COLUMNS | stream.columns, definition, sorted(stream.config.id))
+        definition = repr([stream.config.format, *map(repr, sorted(stream.fields, key=lambda field: field.name))])
+        wanted[name] = Entry("stream", stream_columns(stream), definition, sorted(stream.config.id))
     for name, definition in site.tables.items():
         wanted[name] = Entry("table", site.catalog[name], definition)
     for name, pipeline in site.pipelines.items():

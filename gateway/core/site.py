@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from gateway.config import dataflow
+from gateway.config import dataflow, streams
 from gateway.config.settings import Settings
 from gateway.core.pipeline import Pipeline, Stages
-from gateway.core.steps.alarm import AlarmPlan
-from gateway.core.tables import BUILT_IN, STREAM_COLUMNS, log_definition
+from gateway.core.steps.alarm import SOURCE_ALARM, AlarmPlan
+from gateway.core.tables import BUILT_IN, log_definition, stream_columns
 from gateway.decode.stream import Stream
 from gateway.errors import ConfigError, located, suggest
 from gateway.sql.indexes import Lookup
@@ -50,7 +50,8 @@ class Site:
 
     def published_topics(self, to: str | None) -> list[TopicPattern]:
         topics = [each.topic for pipeline in self.pipelines.values() for each in pipeline.destinations if each.to == to]
-        return topics + [TopicPattern(f"alarms/{alarm.name}/{{key}}") for alarm in self.alarms if alarm.to == to]
+        alarms = [alarm.name for alarm in self.alarms if alarm.to == to] + [SOURCE_ALARM] * (to is None)
+        return topics + [TopicPattern(f"alarms/{name}/{{key}}") for name in alarms]
 
     def lookups(self) -> Iterator[Lookup]:
         for pipeline in self.pipelines.values():
@@ -65,8 +66,9 @@ class Site:
             if stream.source is not None and stream.source not in settings.sources:
                 fix = suggest(stream.source, settings.sources)
                 raise ConfigError(f"there is no [sources.{stream.source}]", fix, f"streams.{name}.source")
-            self.streams[name], self._logs[name] = Stream(name, stream), Log(name, event_time=stream.time)
-            columns = STREAM_COLUMNS | self.streams[name].columns
+            self.streams[name] = Stream(name, stream, settings.sources.get(stream.source or ""))
+            self._logs[name] = Log(name, event_time=stream.time)
+            columns = stream_columns(self.streams[name])
             self._sandbox.add_table(name, log_definition(columns, typed=True), columns)
         for name, table in settings.tables.items():
             with located(f"tables.{name}.columns"):
@@ -94,7 +96,7 @@ class Site:
                 seen[name.lower()] = f"{section}.{name}"
 
     def _check_readable(self, stream: Stream) -> None:
-        if not stream.pattern:
+        if not stream.pattern or stream.config.source != self.settings.broker_for(stream.config.source):
             return
         sample = re.sub(r"\{\w+\}|[+#]", "\ue000", stream.pattern.text)
         for pattern in self.published_topics(stream.config.source):
@@ -129,9 +131,9 @@ class Site:
         origins = [self.streams[source] for source in query.sources if source in self.streams]
         # A repeat is answered from the pipeline's rows, so they stay as long as its id does.
         keeps = [each.keep for each in upstream] + [max(s.config.keep, s.config.remember or 0) for s in origins]
-        keep = max(keeps, default=dataflow.Stream().keep) if config.keep is None else config.keep
-        streams = list(dict.fromkeys(origins + [stream for each in upstream for stream in each.streams]))
-        pipeline = Pipeline(name, streams, query, keep, config.forget, config.every)
+        keep = max(keeps, default=streams.Stream().keep) if config.keep is None else config.keep
+        ancestors = list(dict.fromkeys(origins + [stream for each in upstream for stream in each.streams]))
+        pipeline = Pipeline(name, ancestors, query, keep, config.forget, config.every)
         Stages(pipeline, self.settings, sandbox).add(models)
         for alarm in pipeline.alarms:
             if sum(other.name == alarm.name for other in self.alarms + pipeline.alarms) > 1:

@@ -11,7 +11,7 @@ import sqlite3
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, closing, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import uvloop
 
@@ -34,12 +34,13 @@ from gateway.operations.holding import Holding
 from gateway.operations.reload import check_reloadable, successor
 from gateway.operations.retries import Retries
 from gateway.operations.tables import remove_uploads
+from gateway.sources.alarms import SourceAlarms
+from gateway.sources.catalog import make_source
 from gateway.store.database import claim, explained, inspecting, lay_out_log, open_writer
 
-if TYPE_CHECKING:
-    from gateway.sources.mqtt import MqttSource
-
 log = logging.getLogger(__name__)
+
+_STREAM_COUNTS = ("rows", "repeats", "ignored", "clock_unset", "rebirths", "rejects", "rejects_dropped")
 
 
 def serve(site: Site, on_ready: Callable[[], None] = lambda: None) -> None:
@@ -67,11 +68,8 @@ class Service:
         self._reloads: set[asyncio.Task[None]] = set()
         self._requests = Requests(runner.wake)
         self._listener = Listener(Broker(site, db, runner.age, runner.wake)) if site.settings.mqtt.enabled else None
-        self._sources: list[MqttSource] = []
-        if site.settings.sources:
-            from gateway.sources import mqtt
-
-            self._sources = [mqtt.MqttSource(name, site, db, runner.age, runner.wake) for name in site.settings.sources]
+        self._sources = [make_source(name, site, db, runner.age, runner.wake) for name in site.settings.sources]
+        self._source_alarms = SourceAlarms(self._sources, db)
         self._contact = Contact(
             os.getpid(), reachable(site.settings.http.host), 0, reachable(site.settings.mqtt.host), None
         )
@@ -104,7 +102,7 @@ class Service:
             gc.set_threshold(20_000, 10, 10)
             log.info("ready: %s", ", ".join(self._addresses().values()))
             on_ready()
-            await runner.run([holding, retries, acknowledgements, *ports])
+            await runner.run([holding, retries, acknowledgements, self._source_alarms, *ports])
         if self._failure:
             raise self._failure
         log.info("stopped")
@@ -195,8 +193,7 @@ class Service:
             and {"url": addresses.get("mqtt"), "connections": len(listener.connections)} | listener.broker.status(),
             "sources": {source.name: source.status() for source in self._sources},
             "streams": {
-                name: counts(name, "rows", "repeats", "rejects", "rejects_dropped") | self._holding.status(name)
-                for name in engine.site.streams
+                name: counts(name, *_STREAM_COUNTS) | self._holding.status(name) for name in engine.site.streams
             },
             "pipelines": {
                 name: counts(name, "rows", "unscored", "refused", "late", "alarms", "unsent", "unwatched", "rejects")

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from gateway.decode.fields import Field
+from gateway.decode.fields import ABSENT, Field, convert_each
 from gateway.decode.paths import follow
 from gateway.errors import EventError
 from gateway.values import INT_MAX, INT_MIN
@@ -20,7 +20,6 @@ _EXACT_TYPES: dict[str, Any] = {
     "float": float | None,
     "text": str | None,
     "bool": bool | None,
-    "time": int | float | str | None,
 }
 # Strings are matched, to their end or the payload's, so that the words inside them are left alone.
 _STRING_OR_NAN = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|[+-]?\b(?:nan|inf(?:inity)?)\b', re.IGNORECASE | re.DOTALL)
@@ -47,7 +46,7 @@ def parse_json(payload: bytes) -> Any:
 class JsonFormat:
     def __init__(self, fields: Sequence[Field]) -> None:
         self._fields = fields
-        self._is_list = bool(fields) and all(isinstance(field.path[0], int) for field in fields)
+        self._is_list = bool(fields) and all(field.path[:1] and isinstance(field.path[0], int) for field in fields)
         self._typed = _typed_decoder(fields)
 
     def decode(self, payloads: Sequence[bytes], faults: dict[int, str]) -> list[Sequence[Any]]:
@@ -63,8 +62,8 @@ class JsonFormat:
             rows = [self._row(at, payload, faults) for at, payload in enumerate(payloads)]
         columns: list[Sequence[Any]] = list(zip(*rows, strict=True))
         for place, field in enumerate(self._fields):
-            if field.kind == "time":
-                columns[place] = field.convert_counts(columns[place]) or convert_each(field, columns[place], faults)
+            if not field.is_plain:
+                columns[place] = convert_each(field, columns[place], faults)
             elif field.kind == "bool":
                 columns[place] = [None if value is None else int(value) for value in columns[place]]
         return columns
@@ -80,28 +79,19 @@ class JsonFormat:
             value = parse_json(payload)
             if type(value) is not (list if self._is_list else dict):
                 raise EventError(f"the payload is not a JSON {'list' if self._is_list else 'object'}")
-            found = ((field, follow(value, field.path)) for field in self._fields)
-            return tuple(raw if field.kind == "time" else field.convert(raw) for field, raw in found)
+            found = ((field, follow(value, field.path, ABSENT)) for field in self._fields)
+            return tuple(field.convert(raw) if field.is_plain else raw for field, raw in found)
         except EventError as error:
             faults.setdefault(at, str(error))
             return (None,) * len(self._fields)
 
 
-def convert_each(field: Field, values: Sequence[Any], faults: dict[int, str]) -> list[Any]:
-    converted = []
-    for at, value in enumerate(values):
-        try:
-            converted.append(field.convert(value))
-        except EventError as error:
-            faults.setdefault(at, str(error))
-            converted.append(None)
-    return converted
-
-
 def _typed_decoder(fields: Sequence[Field]) -> tuple[Callable[[bytes], Any], Callable[[Any], Row]] | None:
     """A decoder into nested structs, if every path is a chain of keys and none leads into another."""
     paths = [field.path for field in fields]
-    if not fields or any(isinstance(step, int) or re.search(r'["\\\x00-\x1f]', step) for p in paths for step in p):
+    if not fields or () in paths:
+        return None
+    if any(isinstance(step, int) or re.search(r'["\\\x00-\x1f]', step) for p in paths for step in p):
         return None
     if any(one[: len(other)] == other for i, one in enumerate(paths) for j, other in enumerate(paths) if i != j):
         return None
@@ -119,7 +109,8 @@ def _struct(fields: Sequence[Field], depth: int, prefix: str, attributes: dict[s
         inside, member = [field for field in fields if field.path[depth] == key], f"m{number}"
         if len(inside[0].path) == depth + 1:
             attributes[inside[0].name] = prefix + member
-            members.append((member, _EXACT_TYPES[inside[0].kind], msgspec.field(default=None, name=key)))
+            kind, absent = (_EXACT_TYPES[inside[0].kind], None) if inside[0].is_plain else (Any, ABSENT)
+            members.append((member, kind, msgspec.field(default=absent, name=key)))
         else:
             nested = _struct(inside, depth + 1, f"{prefix}{member}.", attributes)
             members.append((member, nested, msgspec.field(default_factory=nested, name=key)))

@@ -9,6 +9,8 @@ _STEP = re.compile(r"""\[(-?\d{1,4})\]|\["([^"]*)"\]|\['([^']*)'\]|\.(?:"([^"]*)
 
 
 def parse_path(text: str) -> JsonPath:
+    if text == "$":
+        return ()
     rest = text[1:] if text.startswith(("$.", "$[")) else text if text.startswith("[") else "." + text
     steps: list[str | int] = []
     while rest:
@@ -20,14 +22,27 @@ def parse_path(text: str) -> JsonPath:
     return tuple(steps)
 
 
-def follow(value: Any, path: JsonPath) -> Any:
-    """What stands at the path, or None."""
+def follow(value: Any, path: JsonPath, absent: Any = None) -> Any:
+    """What stands at the path. All that lies beyond a null is null, and not absent."""
     for step in path:
+        if value is None:
+            break
         if isinstance(step, str):
-            value = value.get(step) if type(value) is dict else None
+            value = value.get(step, absent) if type(value) is dict else absent
         else:
-            value = value[step] if type(value) is list and -len(value) <= step < len(value) else None
+            value = value[step] if type(value) is list and -len(value) <= step < len(value) else absent
     return value
+
+
+def replaced(container: Any, path: JsonPath, value: Any) -> Any:
+    """A copy with another value at a path that exists. All that is not on the path is shared."""
+    if not path:
+        return value
+    if follow(container, path[:1]) is None:
+        return container
+    copy = container.copy()
+    copy[path[0]] = replaced(container[path[0]], path[1:], value)
+    return copy
 
 
 def place(container: Any, path: JsonPath, value: Any) -> Any:

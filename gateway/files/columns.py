@@ -1,9 +1,9 @@
 """Which of a file's columns fills which field."""
 
-import unicodedata
 from collections.abc import Sequence
 
 from gateway.decode.fields import Field
+from gateway.decode.formats.delimited import plain_name
 from gateway.decode.stream import Stream
 from gateway.errors import GatewayError
 
@@ -14,11 +14,6 @@ class SettingNeeded(GatewayError):
     def __init__(self, cause: str, fix: str) -> None:
         super().__init__(f"{cause}\n  {fix}")
         self.cause = cause
-
-
-def plain_name(name: str) -> str:
-    """Equal for "Flow Rate", "flow_rate" and "FlowRate "."""
-    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
 
 
 def declared_column(stream: Stream, field: Field) -> int | str | None:

@@ -8,15 +8,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from time import time_ns
 from typing import Any
 
 import msgspec
 
+from gateway.decode.formats.delimited import plain_name
 from gateway.decode.json_format import parse_json
 from gateway.decode.paths import JsonPath, follow, place
 from gateway.decode.stream import Stream
 from gateway.errors import ConfigError, EventError, GatewayError, suggest
-from gateway.files.columns import plain_name
+from gateway.files.messages import holds_messages, read_messages, rows_of_csv, rows_of_message
 from gateway.files.parquet import ParquetFile, is_parquet
 from gateway.files.patterns import captured_names, find_files, partition_of
 from gateway.files.routine import MICROSECONDS_UNMISTAKABLE
@@ -36,6 +38,8 @@ class Recording:
     delay: int = 0
     # All the `key=value` folders that it lies in, fields or not.
     partition: Mapping[str, str | None] = field(default_factory=dict)
+    # The stream as it is configured, if `stream` is its `table`.
+    configured: Stream | None = None
     share_read: float = 0.0
 
     def advance(self, share: float) -> None:
@@ -51,6 +55,8 @@ class Record(msgspec.Struct, gc=False):
     body: Any
     payload: bytes
     fault: str | None = None
+    # If the file has messages that are not simply rows: on the first row of each, the message; on the others, nothing.
+    message: bytes | None = None
 
 
 def find_recordings(streams: Mapping[str, Stream], arguments: Sequence[str], delays: Sequence[str]) -> list[Recording]:
@@ -132,7 +138,8 @@ def _expand(stream: Stream, pattern: str, delay: int) -> Iterator[Recording]:
     for path, captured in find_files(pattern):
         partition = {fields.get(plain_name(key), key): value for key, value in partition_of(path).items()}
         given = {name: value for name, value in partition.items() if name in stream.columns}
-        yield Recording(stream, path, given | captured, delay, partition)
+        configured = None if stream.table is stream else stream
+        yield Recording(stream.table, path, given | captured, delay, partition, configured)
 
 
 @contextmanager
@@ -146,14 +153,14 @@ def reading(path: Path) -> Iterator[None]:
 def _records(recording: Recording, warn: Callable[[str], None]) -> Iterator[Record]:
     stream = recording.stream
     fields = {field.name: field for field in stream.fields}
-    clock, arrival = fields.get(stream.config.time or ""), EARLIEST
+    clock, arrival = stream.clock, EARLIEST
     given = [(fields[name].path, value) for name, value in recording.given.items()]
     is_as_stored = MICROSECONDS_UNMISTAKABLE if clock and clock.unit in (None, "us") else range(0)
     encode = msgspec.json.Encoder().encode
     with reading(recording.path):
-        for line, body in bodies(recording, warn):
+        for line, body, message in _rows(recording, warn):
             if type(body) is tuple:
-                yield Record(recording, line, arrival, None, body[0].encode(), body[1])
+                yield Record(recording, line, arrival, None, body[0].encode(), body[1], message)
                 continue
             for path, value in given:
                 body = place(body, path, value)
@@ -165,8 +172,26 @@ def _records(recording: Recording, warn: Callable[[str], None]) -> Iterator[Reco
                     except EventError:
                         time = None
                 arrival = arrival if time is None else time + recording.delay
-            yield Record(recording, line, arrival, body, encode(body))
+            yield Record(recording, line, arrival, body, encode(body), None, message)
     recording.advance(1.0)
+
+
+def _rows(recording: Recording, warn: Callable[[str], None]) -> Iterator[tuple[int, Any, bytes | None]]:
+    stream, path, start = recording.configured, recording.path, ""
+    if stream and not is_parquet(path):
+        with open_text(path) as file:
+            start = file.read(4_096).lstrip()
+    if stream and start and holds_messages(stream, path, start):
+        now = time_ns() // 1_000
+        for line, message in read_messages(stream, path, start):
+            for number, row in enumerate(rows_of_message(stream, message, recording.given, now)):
+                yield line, row, b"" if number else message
+        return
+    rows = bodies(recording, warn)
+    if stream and stream.config.format == "csv" and start and not start.startswith("{"):
+        rows = rows_of_csv(stream, rows)
+    for line, row in rows:
+        yield line, row, None
 
 
 def bodies(recording: Recording, warn: Callable[[str], None]) -> Iterator[tuple[int, Any]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gateway.config import dataflow
+from gateway.config import streams
 from gateway.core.meta import read_meta, write_meta
 from gateway.core.site import Site
 from gateway.core.usersql import is_event_fault
@@ -24,10 +24,10 @@ def table_rows(site: Site, name: str, path: Path) -> tuple[list[str], Iterator[R
         raise ConfigError(f"there is no [tables.{name}]", suggest(name, site.tables))
     kinds = site.catalog[name]
     fields = {
-        column: dataflow.StreamField.model_construct(type="text" if kind == "any" else kind)
+        column: streams.StreamField.model_construct(type="text" if kind == "any" else kind)
         for column, kind in kinds.items()
     }
-    recording = Recording(Stream(name, dataflow.Stream.model_construct(fields=fields)), path, {})
+    recording = Recording(Stream(name, streams.Stream.model_construct(fields=fields)), path, {})
     # Lines of JSON need not all have the same keys, so only the whole file tells.
     present = {key for _, body in _objects(recording) for key in body if key in kinds}
     chosen = [field for field in recording.stream.fields if field.name in present]

@@ -10,9 +10,6 @@ from gateway.core.log import Effects, Message, Publication
 from gateway.mqtt.packets import ProtocolError
 from gateway.mqtt.wire import Property, Reader
 
-# What a paused stream answers, over HTTP too.
-HELD = {"held": True}
-
 
 class ReturnAddress(NamedTuple):
     topic: bytes
@@ -53,7 +50,7 @@ class Responses:
 
     def write(self, engine: Engine, effects: Effects) -> None:
         if self._requests:
-            seqs = [effects.first_seq + places[-1] for _, places in self._requests]
+            seqs = [effects.seqs(places).stop - 1 for _, places in self._requests]
             messages = [
                 Message(topic, msgspec.json.encode(_answer(engine, effects, places)), properties=properties)
                 for (topic, properties), places in self._requests
@@ -65,13 +62,5 @@ class Responses:
 
 
 def _answer(engine: Engine, effects: Effects, places: range) -> dict[str, Any]:
-    seqs = range(effects.first_seq + places.start, effects.first_seq + places.stop)
-    if reason := next((effects.rejects[seq] for seq in seqs if seq in effects.rejects), None):
-        return {"error": reason}
-    if not effects.held.isdisjoint(seqs):
-        return HELD
-    answer: dict[str, Any] = {}
-    for at, seq in zip(places, seqs, strict=True):
-        for pipeline, rows in engine.answer(effects.events[at][0].stream, seq, effects).items():
-            answer.setdefault(pipeline, []).extend(rows)
-    return answer
+    answer = engine.answer(places, effects)
+    return {"error": answer} if isinstance(answer, str) else answer

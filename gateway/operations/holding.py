@@ -172,9 +172,10 @@ class Holding:
         room = limit - sum(each.size for each in self._backlogs.values())
         room += sum(each.taken.size for each in self._slices.values())
         rows, refusals = [], {}
+        refused = {effects.seqs(range(at, at + 1)).start: refusal for at, refusal in self._refused.items()}
         for seq in sorted(effects.held):
             origin, payload = effects.events[seq - effects.first_seq]
-            if refusal := self._refused.get(seq - effects.first_seq):
+            if refusal := refused.get(seq):
                 refusals[seq] = refusal
             elif (size := _size_of(origin.topic, payload)) > room:
                 refusals[seq] = (f"its stream is held, and limits.held_size, {limit:,} bytes, is reached", wall)

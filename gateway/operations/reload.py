@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from gateway.config.settings import Settings
+from gateway.config.types import Section
 from gateway.core.engine import Engine
 from gateway.core.meta import write_meta
 from gateway.core.site import Site
@@ -51,7 +52,8 @@ def _fixed_keys_changed(old: Settings, new: Settings) -> Iterator[str]:
     if old.data_dir != new.data_dir:
         yield "data_dir"
     yield from (f"sources.{name}" for name in sorted(old.sources.keys() ^ new.sources.keys()))
-    sections = [("http", old.http, new.http), ("mqtt", old.mqtt, new.mqtt)]
+    yield from (f"sources.{name}.kind" for name, was in old.sources.items() if was.kind != new.sources[name].kind)
+    sections: list[tuple[str, Section, Section]] = [("http", old.http, new.http), ("mqtt", old.mqtt, new.mqtt)]
     sections += [(f"sources.{name}", source, new.sources[name]) for name, source in old.sources.items()]
     for section, before, after in sections:
         for key, value in before:

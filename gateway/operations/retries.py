@@ -8,15 +8,18 @@ from typing import Any
 import msgspec
 
 from gateway.core.engine import Engine
-from gateway.core.log import Effects, Event, Instant, Origin
+from gateway.core.log import NOT_WHOLE, Effects, Event, Instant, Origin
 from gateway.daemon.runner import Runner
 from gateway.errors import ConfigError, GatewayError, suggest
 from gateway.operations.holding import Holding
 from gateway.operations.stored import SLICE_BYTES, SLICE_EVENTS, TOPIC_UNFIT, origin_again, take_slice
 
-_WAS_CUT_OFF = "reason LIKE 'the payload has % bytes; limits.event_size is %'"
+_WHY_NOT_WHOLE = f"""CASE
+  WHEN reason LIKE 'the payload has % bytes; limits.event_size is %' THEN 'its payload was cut off at limits.event_size'
+  WHEN reason LIKE '{NOT_WHOLE}%' THEN 'it is not a whole message'
+END"""
 _NEXT_ROWS = f"""
-SELECT _seq, _time, stream, topic, {_WAS_CUT_OFF}, payload FROM rejects
+SELECT _seq, _time, stream, topic, {_WHY_NOT_WHOLE}, payload FROM rejects
 WHERE _seq > :after AND _seq <= :last AND (:stream IS NULL OR stream = :stream) {{chosen}}
 ORDER BY _seq LIMIT {SLICE_EVENTS}
 """
@@ -69,14 +72,12 @@ class Retries:
         query = _NEXT_ROWS.format(chosen=_CHOSEN if retry.seqs else "")
         bounds = {"after": retry.after, "last": retry.last, "stream": retry.stream, "seqs": retry.seqs}
         rows, leaving = take_slice(engine.db.execute(query, bounds), SLICE_BYTES), []
-        for seq, arrived, stream, topic, was_cut_off, payload in rows:
-            origin = (
-                "its payload was cut off at limits.event_size" if was_cut_off else self._origin(stream, topic, arrived)
-            )
+        for seq, arrived, stream, topic, why_not_whole, payload in rows:
+            origin = why_not_whole or self._origin(stream, topic, arrived)
             if isinstance(origin, str):
                 retry.left[origin] += 1
             else:
-                events.append((origin, payload))
+                events.append((msgspec.structs.replace(origin, is_retry=True), payload))
                 leaving.append(seq)
         engine.rejects.leaving = leaving
         retry.after, self._places = rows[-1][0] if rows else retry.last, range(first, len(events))
@@ -87,7 +88,8 @@ class Retries:
     def release(self, effects: Effects) -> None:
         if not self._waiting:
             return
-        retry, failed = self._waiting[0], sum(effects.first_seq + at in effects.rejects for at in self._places)
+        each_ones_seqs = (effects.seqs(range(at, at + 1)) for at in self._places)
+        retry, failed = self._waiting[0], sum(not effects.rejects.keys().isdisjoint(seqs) for seqs in each_ones_seqs)
         retry.passed, retry.failed = retry.passed + len(self._places) - failed, retry.failed + failed
         if retry.after >= retry.last:
             self._waiting.popleft().done.set_result(None)

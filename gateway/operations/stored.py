@@ -28,5 +28,5 @@ def origin_again(stream: Stream, topic: str | None, arrived: int) -> Origin | No
     """None if the stream takes fields from a topic, and this one no longer gives them."""
     if topic is None or not stream.pattern or not stream.pattern.names:
         return Origin(stream.name, topic, None, arrived)
-    captures = stream.pattern.match(topic)
+    captures = stream.route(topic)
     return None if captures is None else Origin(stream.name, topic, captures, arrived)

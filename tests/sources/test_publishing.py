@@ -1,6 +1,6 @@
 """Decisions on their way to a broker."""
 
-from gateway.sources.sender import MOST_HANG_UPS, MOST_IN_FLIGHT
+from gateway.sources.mqtt.sender import MOST_HANG_UPS, MOST_IN_FLIGHT
 from hil.harness import wait_until
 from tests.sources.support import await_problem, config, connected, state
 

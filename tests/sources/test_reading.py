@@ -4,7 +4,7 @@ import pytest
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 
-from gateway.sources.mqtt import EXCESS_BYTES
+from gateway.sources.mqtt.source import EXCESS_BYTES
 from hil.bench.usage import peak_rss_mib
 from hil.harness import wait_until
 from hil.sync_shim import slow_syncs

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from gateway.config.load import load_settings
 from gateway.core.site import Site
-from gateway.sources.mqtt import WAITING_MESSAGES, MqttSource
+from gateway.sources.mqtt.source import WAITING_MESSAGES, MqttSource
 from gateway.store.database import open_writer
 from hil.harness import wait_until
 from tests.sources.support import config

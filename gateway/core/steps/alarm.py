@@ -22,6 +22,8 @@ from gateway.times import DAY, SECOND
 from gateway.topics import is_level
 from gateway.values import for_json
 
+# Raised for a port or a polled device that does not answer.
+SOURCE_ALARM = "_source"
 ALARM_FIELDS = [name for name in BUILT_IN["alarms"] if name != "_seq"]
 RETURNING_ALARM = f"RETURNING {', '.join(ALARM_FIELDS)}"
 _LONGEST_KEY_IN_TOPIC = 200

@@ -19,7 +19,7 @@ from paho.mqtt.reasoncodes import ReasonCode
 
 from gateway.config.network import MqttSource
 from gateway.errors import ConfigError
-from gateway.sources.client import SUCCESS, LeanClient
+from gateway.sources.mqtt.client import SUCCESS, LeanClient
 from gateway.times import SECOND
 from gateway.tls import client_context
 

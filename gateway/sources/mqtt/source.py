@@ -16,10 +16,10 @@ from gateway.core.meta import read_meta, write_meta
 from gateway.core.router import Router
 from gateway.core.site import Site
 from gateway.mqtt.responses import Responses, ReturnAddress, return_address
-from gateway.sources.client import LeanClient, Received
-from gateway.sources.handshake import Handshake, VersionChoice
-from gateway.sources.link import Link, Login
-from gateway.sources.sender import Sender
+from gateway.sources.mqtt.client import LeanClient, Received
+from gateway.sources.mqtt.handshake import Handshake, VersionChoice
+from gateway.sources.mqtt.link import Link, Login
+from gateway.sources.mqtt.sender import Sender
 from gateway.topics import is_topic, overlap, without_overlaps
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class MqttSource:
         self, name: str, site: Site, db: sqlite3.Connection, age: Callable[[], int], wake: Callable[[], None]
     ) -> None:
         self.name, self._wake = name, wake
-        self._config = config = site.settings.sources[name]
+        self._config = config = site.settings.brokers[name]
         self._login = Login(name, config)
         self._client_id = config.client_id or f"gateway-{read_meta(db, 'gateway_id')}-{name}"
         self._route(site)
@@ -68,6 +68,9 @@ class MqttSource:
         self._handshake: Handshake | None = None
         self._is_ready = self._has_had_session = False
         self._problem: str | None = None
+        # A broker that is away shows in `status`. Its devices are watched by `silent` alarms.
+        self.health: dict[str, str | None] = {}
+        self.alarm_keys: set[str] = set()
         self._waiting: list[Received] = []
         self._waiting_bytes = 0
         self._deciding: tuple[Link | None, list[Received]] = (None, [])
@@ -196,14 +199,14 @@ class MqttSource:
         self._send()
 
     def _route(self, site: Site) -> None:
-        name, config, sources = self.name, self._config, site.settings.sources
+        name, config, sources = self.name, self._config, site.settings.brokers
         self._largest_packet = site.settings.limits.event_size + EXCESS_BYTES
         self._router = Router(site, name)
         # What we publish through another source on the same broker is our own too.
         self._twins = [
             Router(site, each) for each in sources if each != name and sources[each].address == config.address
         ]
-        self._filters = without_overlaps([pattern.filter for pattern in self._router.patterns.values()])
+        self._filters = without_overlaps([stream.read.filter for stream in self._router.streams if stream.read])
 
     def _expect_response(self, address: ReturnAddress, places: range) -> None:
         """The event stands even if it cannot be answered: the broker has told its sender that it was taken."""

@@ -11,7 +11,7 @@ from paho.mqtt.reasoncodes import ReasonCode
 
 from gateway.core.log import Message
 from gateway.mqtt.responses import correlation_data
-from gateway.sources.client import LeanClient
+from gateway.sources.mqtt.client import LeanClient
 from gateway.store.outbox import DurableOutbox
 from gateway.times import SECOND
 
@@ -114,9 +114,9 @@ class Sender:
         ):
             self._give_up(position, "it is over the broker's packet size")
             return
-        retain = message.retain and self._may_retain
-        packet_id = client.send_once(message.topic, message.payload, self._qos, retain, properties)
-        if self._qos:
+        retain, qos = message.retain and self._may_retain, min(message.qos, self._qos)
+        packet_id = client.send_once(message.topic, message.payload, qos, retain, properties)
+        if qos:
             self._positions[packet_id] = position
         else:
             self.outbox.finish(position)

@@ -7,7 +7,7 @@ from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
-from gateway.sources.link import Link
+from gateway.sources.mqtt.link import Link
 
 _UNSUPPORTED_VERSION = 0x84
 # A broker that is restarting hangs up too, so once proves nothing.

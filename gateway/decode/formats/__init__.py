@@ -1,0 +1,1 @@
+"""One module for each `format` whose messages are read part by part."""

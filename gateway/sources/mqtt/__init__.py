@@ -1,0 +1,1 @@
+"""Reading from the site's own broker."""

@@ -1,0 +1,1 @@
+"""Serial ports: lines of text, and the firmware bridge."""
