@@ -75,12 +75,14 @@ class DeviceClock:
         self._tick_length = _TICK * (1 + max(-_MAX_DRIFT, min(_MAX_DRIFT, slope)))
         return float(spread**-0.5)
 
-    def time_of(self, tick: int) -> int:
-        """A better estimate never puts a reading before the one that it followed."""
+    def time_of(self, tick: int, now: int) -> int:
+        """No estimate puts a reading after its arrival, or before the one that it followed."""
         anchor_tick, anchor_time, _ = self.anchor
         ticks = _TICKS_AHEAD - ((anchor_tick + _TICKS_AHEAD - tick) & MASK)
         time = anchor_time + int(ticks * self._tick_length)
-        if time < self._last_time and (tick - self._last_tick) & MASK < HALF:
+        if time > now:
+            time = now
+        elif time < self._last_time and (tick - self._last_tick) & MASK < HALF:
             time = self._last_time
         self._last_tick, self._last_time = tick, time
         return time

@@ -33,14 +33,6 @@ class Commands:
         self._turn = 0
         self._was_sent = False
 
-    @property
-    def due_at(self) -> int | None:
-        """While a device is there to send to."""
-        if not self.waiting:
-            return None
-        deadline = self.waiting[0].deadline
-        return min(self._retry.at, deadline) if len(self.finished) < REMEMBERED_COMMANDS else deadline
-
     def hear_turn(self, turn: int) -> None:
         if turn != self._turn:
             self._turn = turn

@@ -31,7 +31,7 @@ class Entries:
         self._asked_about: int | None = None
         self._since_asking = 0
 
-    def take(self, frame: bytearray, inbox: Inbox, wall_offset: int) -> None:
+    def take(self, frame: bytearray, inbox: Inbox, now: int, wall_offset: int) -> None:
         boot = self.boot
         boot_id, seq, round_, kind, tick = _unpack_entry(frame)
         if boot_id != boot.id:
@@ -40,11 +40,11 @@ class Entries:
             self._set_aside(frame, seq, round_)
             return
         self._lost_in = None
-        self._accept(frame, kind, boot.clock.time_of(tick) + wall_offset, inbox)
+        self._accept(frame, kind, boot.clock.time_of(tick, now) + wall_offset, inbox)
         while self._early and inbox.room and (early := self._early.pop(boot.received, None)):
             self._early_size -= len(early)
             kind, tick = _unpack_entry(early)[3:]
-            self._accept(early, kind, boot.clock.time_of(tick) + wall_offset, inbox)
+            self._accept(early, kind, boot.clock.time_of(tick, now) + wall_offset, inbox)
             self.is_ack_due = True
 
     def on_status(self, status: Status, inbox: Inbox, wall: int) -> None:

@@ -9,14 +9,14 @@ class Retry:
         self.restart()
 
     def restart(self) -> None:
-        self.at, self._pause = 0, self._first_pause
+        self._at, self._pause = 0, self._first_pause
 
     def rest(self, now: int) -> None:
-        self.at, self._pause = now + self._longest_pause, self._longest_pause
+        self._at, self._pause = now + self._longest_pause, self._longest_pause
 
     def take(self, now: int) -> bool:
         """Whether it is time. If so, the next pause begins."""
-        if now < self.at:
+        if now < self._at:
             return False
-        self.at, self._pause = now + self._pause, min(2 * self._pause, self._longest_pause)
+        self._at, self._pause = now + self._pause, min(2 * self._pause, self._longest_pause)
         return True

@@ -26,12 +26,12 @@ _LONGEST_SILENCE = 5 * SECOND
 
 
 class Session:
-    def __init__(self, boots: Boots | None = None, source: str = "") -> None:
+    def __init__(self, boots: Boots | None = None, source: str = "", counts: Counter[str] | None = None) -> None:
         self._boots, self._source = boots or Boots(), source
         self.wall_offset = 0
         self.inbox = Inbox()
         self.commands = Commands()
-        self.counts: Counter[str] = Counter()
+        self.counts = Counter[str]() if counts is None else counts
         self.problem: str | None = None
         # Of the device that was last opened.
         self.description: Description | None = None
@@ -52,16 +52,6 @@ class Session:
     def damaged(self) -> int:
         return self._reader.damaged
 
-    @property
-    def due_at(self) -> int:
-        """When `outgoing` should next be called, even if nothing arrives."""
-        times = [self._sync.at]
-        if self._candidate and self._introduction and not self._introduction.is_over:
-            times.append(self._introduction.retry.at)
-        if self.commands.waiting:
-            times.append((self.commands.due_at or 0) if self._entries else self.commands.waiting[0].deadline)
-        return min(times)
-
     def reconnect(self) -> None:
         """The port was closed or opened."""
         self._reader.forget()
@@ -78,7 +68,7 @@ class Session:
             if frame[0] == ENTRY and len(frame) >= least:
                 is_alive = True
                 if self._entries:
-                    self._entries.take(frame, inbox, wall_offset)
+                    self._entries.take(frame, inbox, now, wall_offset)
             elif frame[0] < FROM_GATEWAY:
                 is_alive = True
                 try:
@@ -90,7 +80,7 @@ class Session:
         return is_alive
 
     def outgoing(self, now: int) -> bytes:
-        """Call it after anything else. What it gives may be dropped: all of it is repeated if need be."""
+        """Call it after anything else, and twenty times a second. What it gives is repeated if it is lost."""
         data = b""
         if self._sync.take(now):
             token = self._boots.chance.getrandbits(32)
@@ -165,6 +155,8 @@ class Session:
         if not status.boot:
             self._forget_device()
             self._is_offer_due = True
+            if self._introduction and self._introduction.problem:
+                self._introduction = None
             return
         announced = status.description_size, status.description_crc
         if not self._introduction or (self._introduction.size, self._introduction.crc) != announced:
