@@ -8,4 +8,4 @@ add_library(edge_bridge STATIC
   src/edge_bridge_ring.c
 )
 target_include_directories(edge_bridge PUBLIC src)
-target_compile_features(edge_bridge PUBLIC c_std_99)
+set_target_properties(edge_bridge PROPERTIES C_STANDARD 99)

@@ -10,7 +10,7 @@
 #define CRC_SIZE 4u
 #define CRC_START UINT32_C(0xFFFFFFFF)
 
-/* In the ring, an entry is the size of its values (2 bytes), then its kind (1), tick (4) and values as they are sent. */
+/* In the ring, an entry is the size of its values (2 bytes), then its kind (1), tick (4) and values as sent. */
 #define ENTRY_SIZE_BYTES 2u
 #define ENTRY_HEAD 7u
 #define LOSS_KIND 255u

@@ -153,7 +153,8 @@ void edge_bridge_put_samples(edge_bridge *bridge, const void *samples, uint16_t 
     uint8_t type = next_type(bridge), width = edge_bridge_width(type);
     if (!require(bridge, (type & 0x80u) && (samples || !count) && count <= EDGE_BRIDGE_MAX_VALUES)) return;
     put(bridge, count, 2);
-    for (const uint8_t *at = (const uint8_t *)samples; count; count--, at += width) put(bridge, native(at, width), width);
+    const uint8_t *at = (const uint8_t *)samples;
+    for (; count; count--, at += width) put(bridge, native(at, width), width);
 }
 
 edge_bridge_result edge_bridge_end(edge_bridge *bridge) {

@@ -101,7 +101,9 @@ class Session:
         return data
 
     def take(self) -> Inbox:
+        """Take from all sessions at once, for one commit: two may hold entries of a device that has moved."""
         inbox, self.inbox = self.inbox, Inbox()
+        inbox.cursors = {boot: boot.received for boot in inbox.cursors}
         return inbox
 
     def stored(self, inbox: Inbox) -> None:

@@ -42,7 +42,10 @@ static bool stop(void *context, const uint8_t *payload, size_t size) {
 }
 
 static const edge_bridge_field count_fields[] = {{"n", EDGE_BRIDGE_U32, 0}, {"celsius", EDGE_BRIDGE_I16, -2}};
-static const edge_bridge_field wave_fields[] = {{"n", EDGE_BRIDGE_U32, 0}, {"g", EDGE_BRIDGE_SAMPLES(EDGE_BRIDGE_I16), -3}};
+static const edge_bridge_field wave_fields[] = {
+    {"n", EDGE_BRIDGE_U32, 0},
+    {"g", EDGE_BRIDGE_SAMPLES(EDGE_BRIDGE_I16), -3},
+};
 static const edge_bridge_field every_fields[] = {
     {"u8", EDGE_BRIDGE_U8, 0},     {"i8", EDGE_BRIDGE_I8, 0},
     {"u16", EDGE_BRIDGE_U16, 3},   {"i16", EDGE_BRIDGE_I16, 0},
@@ -121,15 +124,17 @@ static void record(void) {
     printf("%d", (int)edge_bridge_end(&bridge));
 }
 
-/* step TICK BUDGET HEX: receives, then sends up to BUDGET bytes. Gives "=PAYLOAD" for each command, then ">HEX". */
+/* step TICK BUDGET HEX: receives, then sends up to BUDGET bytes. Gives "=PAYLOAD" for each command, then ">HEX".
+ * With a negative budget it does not even poll. */
 static void step(void) {
     tick = (uint32_t)number();
-    budget = (size_t)number();
+    long long allowed = number();
+    budget = (size_t)allowed;
     char *bytes = word();
     size_t size = from_hex(bytes);
     edge_bridge_receive(&bridge, (const uint8_t *)bytes, size);
     putchar('>');
-    edge_bridge_poll(&bridge);
+    if (allowed >= 0) edge_bridge_poll(&bridge);
 }
 
 static void state(void) {

@@ -161,7 +161,14 @@ def test_a_device_that_moves_to_another_port_before_a_commit_is_not_stored_twice
     first, world.session = world.session, Session(world.boots, "other")
     world.record(5)
     world.advance(500 * MS, commit_chance=0)
-    assert (len(first.take().readings), len(world.session.take().readings)) == (10, 5)
+    for source, session in [("other", world.session), ("motor", first)]:
+        taken = session.take()
+        world.db.executemany("INSERT INTO readings VALUES (?, ?, ?)", taken.readings)
+        journal.write_inbox(world.db, source, taken, WALL)
+    assert len(world.numbers()) == 15
+    world.restart_gateway("other")
+    world.settle()
+    assert sorted(world.numbers()) == list(range(15))
 
 
 def test_a_new_database_takes_what_the_device_still_has(device):
