@@ -19,6 +19,7 @@ from gateway.decode.formats.senml import Senml
 from gateway.decode.formats.value import Value
 from gateway.decode.parts import Filter, Splitter
 from gateway.decode.paths import JsonPath, parse_path
+from gateway.decode.registers import RegisterMap
 from gateway.decode.sparkplug_topics import DEFAULT_TOPIC
 from gateway.errors import ConfigError, EventError, located, suggest
 from gateway.topics import TopicPattern
@@ -50,6 +51,8 @@ class Declaration:
         self.has_timestamps = self.is_from_bridge or config.format in _WITH_TIMESTAMPS
         self._check_names()
         self._check_keys()
+        if isinstance(source, ModbusSource):
+            RegisterMap(name, config, source)
         self._layouts = self._lay_out()
         self.fields = [self._field(field_name, field) for field_name, field in self.declared.items()]
         self.filter = self._filter()

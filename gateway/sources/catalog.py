@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from gateway.config.network import MqttSource
+from gateway.config.polling import HttpSource, ModbusSource
 from gateway.config.serial import SerialSource
 from gateway.core.port import Port
 from gateway.core.site import Site
@@ -44,6 +45,14 @@ def make_source(
         from gateway.sources.serial.lines import LineSource
 
         return LineSource(name, site, db, age, wake)
+    if isinstance(config, ModbusSource):
+        from gateway.sources.modbus import source as modbus
+
+        return modbus.ModbusSource(name, site, wake)
+    if isinstance(config, HttpSource):
+        from gateway.sources import http
+
+        return http.HttpSource(name, site, wake)
     from gateway.sources.mqtt import source
 
     return source.MqttSource(name, site, db, age, wake)
@@ -55,3 +64,7 @@ def check_source(name: str, site: Site) -> None:
         from gateway.sources.mqtt.link import Login
 
         Login(name, config)
+    elif isinstance(config, HttpSource):
+        from gateway.sources import http
+
+        http.Login(name, config)

@@ -1,0 +1,1 @@
+"""Modbus TCP and RTU. pymodbus builds and checks the frames; connections and timing are ours."""
