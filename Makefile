@@ -5,8 +5,14 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-TEST_PACKAGES := gcc git libc6-dev mosquitto mosquitto-clients
-RIG_PACKAGES := e2fsprogs gcc libc6-dev mount util-linux
+FIRMWARE_PACKAGES := arduino-core-avr avr-libc gcc gcc-arm-none-eabi gcc-avr libc6-dev libelf-dev \
+  libnewlib-arm-none-eabi libsimavr-dev qemu-system-arm util-linux
+TEST_PACKAGES := $(FIRMWARE_PACKAGES) cmake git libfaketime libmodbus-dev mosquitto mosquitto-clients
+DISK_PACKAGES := e2fsprogs gcc libc6-dev mount util-linux
+
+# With no RIG, all are run.
+DISK_RIGS := $(filter power full-disk,$(or $(RIG),power))
+FIRMWARE_RIGS := $(filter firmware noise,$(or $(RIG),firmware))
 
 define install_packages
 	@missing=""; for package in $(1); do \
@@ -16,7 +22,7 @@ define install_packages
 	  $(AS_ROOT) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $$missing; }
 endef
 
-.PHONY: demo test lint hil bench pins clean
+.PHONY: demo test lint hil bench fuzz pins clean
 
 demo: .venv/.runtime
 	$(BIN)/gateway demo $(ARGS)
@@ -30,14 +36,19 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# All the rigs, or one: make hil RIG=power
+# All the rigs, or one: make hil RIG=firmware ARGS='--board uno'
 hil: .venv/.dev
-	$(call install_packages,$(RIG_PACKAGES))
-	$(AS_ROOT) $(BIN)/python -B -m hil $(RIG)
+	$(call install_packages,$(if $(DISK_RIGS),$(DISK_PACKAGES)) $(if $(FIRMWARE_RIGS),$(FIRMWARE_PACKAGES)))
+	$(if $(DISK_RIGS),$(AS_ROOT)) $(BIN)/python -B -m hil $(RIG) $(ARGS)
 
 bench: .venv/.dev
 	$(call install_packages,mosquitto gcc libc6-dev)
 	$(BIN)/python -m hil.bench $(ARGS)
+
+# Ten minutes on one parser: make fuzz TARGET=bridge
+fuzz: .venv/.dev
+	$(PIP) atheris
+	$(BIN)/python -m hil.fuzz $(or $(TARGET),mqtt) $(ARGS)
 
 # After a change to pyproject.toml. To move to newer versions too: make pins ARGS=--upgrade
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate --custom-compile-command "make pins"
@@ -47,7 +58,7 @@ pins: .venv/.dev
 	$(COMPILE) $(ARGS) pyproject.toml --extra dev -c requirements.txt -o requirements-dev.txt
 
 clean:
-	rm -rf .venv build dist .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv build dist firmware-junit.xml .mypy_cache .pytest_cache .ruff_cache
 
 .venv/pyvenv.cfg:
 	$(call install_packages,$(shell $(PYTHON) -c 'import ensurepip' 2>/dev/null || echo python3-venv ca-certificates))

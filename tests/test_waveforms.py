@@ -14,6 +14,7 @@ import pytest
 from scipy import signal, stats
 
 from gateway.errors import ConfigError
+from gateway.examples.catalog import example_folder
 from gateway.sql.functions import add_functions
 from gateway.sql.procedure import compile_procedure
 from gateway.sql.sandbox import Sandbox
@@ -23,6 +24,7 @@ from tests.test_batch import folder  # noqa: F401 - a fixture
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
+WEAR_MODEL = example_folder("pump") / "wear.onnx"
 RATE = 4_096
 SECONDS = np.arange(4_096) / RATE
 STREAM = """
@@ -318,6 +320,29 @@ def test_mistakes_are_found_before_any_event(bench, expression):
 def test_a_waveform_is_no_group_key(bench, key):
     with pytest.raises(ConfigError, match="cannot be a key"):
         bench(pipeline(f"SELECT w, count(*) AS n FROM blocks GROUP BY {key}"))
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        'publish = "out/{w}"',
+        'alarm = { when = "rms(w) > 1", key = "w" }',
+        'pattern = { key = "w", within = "1m", steps = [{ when = "rms(w) > 1" }, { when = "rms(w) > 2" }] }',
+        f"model = 'm'\n[models.m]\npath = '{WEAR_MODEL}'\ninputs = {['w'] * 5}\noutputs = ['risk']",
+    ],
+    ids=["topic", "alarm", "pattern", "model"],
+)
+def test_stages_that_need_a_single_value(bench, stage):
+    with pytest.raises(ConfigError, match="`w` is a waveform, so cannot be"):
+        bench(pipeline("SELECT w FROM blocks", stage))
+
+
+def test_python_is_handed_an_array(bench, tmp_path):
+    (tmp_path / "code.py").write_text("def run(row, db):\n    return {'top': row.w.max()}\n")
+    rest = 'procedure = "../code.py:run"\nreturns = { top = "float" }\ncolumns = ["top"]'
+    site = bench(pipeline("SELECT w FROM blocks", rest))
+    site.feed({"w": [1, 5, 2]})
+    assert site.column("SELECT top FROM p") == [5]
 
 
 def test_waveforms_can_be_chosen_and_compared(bench):

@@ -103,8 +103,7 @@ class HttpServer:
                 return error_reply(400, f"stream `{name}` does not read the topic {topic[:200]!r}")
             origin = Origin(name, topic, captures)
         body = await request.read()
-        is_own_list = stream.config.format != "json" or (stream.config.explode or "").startswith(("$[", "["))
-        events = None if is_own_list or stream.config.explode == "$" else _split_list(body)
+        events = None if stream.takes_lists else _split_list(body)
         if events is not None and len(events) > MOST_EVENTS_PER_REQUEST:
             return error_reply(413, f"the list has {len(events):,} events; the limit is {MOST_EVENTS_PER_REQUEST:,}")
         answers = await self._requests.submit(origin, [body] if events is None else [bytes(raw) for raw in events])

@@ -28,7 +28,8 @@ def _print_for_people(status: dict[str, Any]) -> None:
     if mqtt := status["mqtt"]:
         print(f"mqtt      {mqtt['url']}{_counts(mqtt, always='connections')}")
     for name, source in status["sources"].items():
-        state = "connected" if source["connected"] else f"NOT CONNECTED ({as_cell(source['problem'])})"
+        state = "connected" if source["connected"] else "NOT CONNECTED"
+        state += f" ({as_cell(source['problem'])})" if source["problem"] else ""
         print(f"source    {name}, {source['url']}, {state}{_counts(source, always='queued')}")
     if status["open_alarms"]:
         print(f"alarms    {status['open_alarms']:,} open")

@@ -46,7 +46,8 @@ def _steps(pipeline: Pipeline, sql: UserSql, crashes: Crashes) -> Iterator[Step]
         yield (step := Score(name, step.gives, pipeline.model))
     if isinstance(procedure, PythonProcedure):
         given = [column for column in pipeline.row if column not in ("ok", "reason", *procedure.returns)]
-        yield (step := RunPython(sql, name, step.gives, procedure, given, crashes))
+        waveforms = [column for column in given if pipeline.row[column] == "floats"]
+        yield (step := RunPython(sql, name, step.gives, procedure, given, crashes, waveforms))
     elif procedure:
         yield (step := RunProcedure(sql, name, step.gives, procedure))
     publishers = [Publish(sql, name, n, each, pipeline.row) for n, each in enumerate(pipeline.destinations, 1)]

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from gateway.core.sparkplug import Nodes
 
 _stream_of, _captures_of = attrgetter("stream"), attrgetter("captures")
-_is_unusual = attrgetter("arrived", "fault", "is_row")
-_USUAL = {(None, None, False)}
+_is_unusual = attrgetter("arrived", "fault", "is_row", "received")
+_USUAL = {(None, None, False, None)}
 
 
 class Intake:
@@ -110,7 +110,7 @@ class Intake:
                 topic = part.topic or origin.topic
                 found.append((replace(origin, topic=topic, captures=stream.sparkplug.captures(topic)), part))
         else:
-            arrived = effects.now.wall if origin.arrived is None else origin.arrived
+            arrived = origin.arrival(effects.now)
             found = [(origin, part) for part in stream.split(payload, arrived, self._limits.events_per_message)]
         if not found:
             effects.counts[stream.name, "ignored"] += 1
@@ -127,7 +127,7 @@ class Intake:
             decoded = stream.decode_parts(captures, [effects.parts[seq] for seq in seqs])
         else:
             decoded = stream.decode(captures, payloads)
-        arrivals = [effects.now.wall if origin.arrived is None else origin.arrived for origin in origins]
+        arrivals = [origin.arrival(effects.now) for origin in origins]
         return _frame(stream, seqs, decoded, arrivals, effects, is_live)
 
 

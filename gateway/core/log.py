@@ -28,6 +28,11 @@ class Origin(msgspec.Struct, frozen=True, gc=False):
     fault: str | None = None
     # The payload is a JSON object of the fields' final values, whatever the stream's format.
     is_row: bool = False
+    # When a port got it, if that was well before its batch.
+    received: int | None = None
+
+    def arrival(self, now: "Instant") -> int:
+        return self.arrived or self.received or now.wall
 
 
 Event = tuple[Origin, bytes]

@@ -1,7 +1,7 @@
 """One pipeline's configuration, checked through and compiled."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -111,7 +111,7 @@ class Stages:
         if self._pipeline.query.keeps_current_rows or len(pattern.steps) > _MOST_PATTERN_STEPS:
             raise ConfigError(f"a pattern has at most {_MOST_PATTERN_STEPS} steps, and cannot follow a plain GROUP BY")
         columns = self._chosen([name for name in self._made if not name.startswith("_")])
-        self._chosen(pattern.key)
+        self._refuse_waveforms(pattern.key, "a key")
         steps, guards = [], [0]
         for place, step in enumerate(pattern.steps):
             if step.when is None:
@@ -138,6 +138,7 @@ class Stages:
                 raise ConfigError(cause, suggest(column, self._made))
             if self._pipeline.row[column] == "text" and column not in model.text_inputs:
                 raise ConfigError(f"model `{name}` takes a number for `{column}`, which is text", "CAST it in the sql.")
+        self._refuse_waveforms(model.inputs, f"an input of model `{name}`")
         self._extend(model.outputs, "the model")
 
     def _add_procedure(self) -> None:
@@ -166,7 +167,7 @@ class Stages:
         return PythonProcedure(load_function(file, function), file, dict(self._config.returns), access, self._sandbox)
 
     def _alarm(self, alarm: dataflow.Alarm) -> AlarmPlan:
-        self._chosen(alarm.key)
+        self._refuse_waveforms(alarm.key, "a key")
         conditions = None
         if alarm.when is not None:
             texts = [alarm.when, alarm.clear or f"NOT ({alarm.when}\n)"]
@@ -192,6 +193,7 @@ class Stages:
         topic, payload = TopicPattern(self._topic(publish)), publish.payload
         if topic.has_wildcards:
             raise ConfigError("a topic to publish to cannot hold + or #", "Write a column as {name}.")
+        self._refuse_waveforms(topic.names, "part of a topic")
         self._chosen(topic.names + (PLACEHOLDER.findall(payload) if isinstance(payload, str) else []))
         if not isinstance(payload, str):
             payload = list(self._chosen(payload) if payload else pipeline.columns)
@@ -220,6 +222,12 @@ class Stages:
                 raise ConfigError(f"{by} adds `{name}`, but the row already has such a column", "Rename one with AS.")
             self._pipeline.row[name] = kind
             self._made.append(name)
+
+    def _refuse_waveforms(self, names: Iterable[str], use: str) -> None:
+        for name, kind in self._chosen(list(names)).items():
+            if kind == "floats":
+                fix = "Take a number from it in the sql, with rms(), peak() or band_energy(), say."
+                raise ConfigError(f"`{name}` is a waveform, so cannot be {use}", fix)
 
     def _chosen(self, names: list[str]) -> Columns:
         row = self._pipeline.row

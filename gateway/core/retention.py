@@ -71,7 +71,7 @@ class Rejects:
         ]
         for seq, reason in effects.rejects.items():
             origin, payload = effects.alone(seq)
-            rows.append((seq, origin.arrived or effects.now.wall, origin.stream, origin.topic, reason, payload))
+            rows.append((seq, origin.arrival(effects.now), origin.stream, origin.topic, reason, payload))
         self._insert(rows, effects)
 
     def refuse_held(self, effects: Effects, refusals: Mapping[int, tuple[str, int]]) -> None:

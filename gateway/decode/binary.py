@@ -62,7 +62,7 @@ class Layout:
         size = self.size
         end = len(data) if size is None else self.offset + size
         if not self.offset <= end <= len(data):
-            raise EventError(f"it needs {max(end, self.offset):,} bytes, and there are {len(data):,}")
+            raise EventError(f"it reaches to byte {max(end, self.offset):,}, and there are only {len(data):,}")
         own = data[self.offset : end]
         if self.type == "text":
             return self._text(own)

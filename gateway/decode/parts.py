@@ -53,10 +53,13 @@ class Filter:
         self._match = [(path, set(map(_comparable, values))) for path, values in match.items()]
         self._has = has
 
-    def passes(self, body: Any) -> bool:
-        return all(follow(body, path) is not None for path in self._has) and all(
-            _comparable(follow(body, path)) in wanted for path, wanted in self._match
-        )
+    def passes(self, part: Part) -> bool:
+        """A broken one passes, and so is rejected, unless what could be read of it shows that it is not wanted."""
+        if part.body is None:
+            return True
+        found = ((_comparable(follow(part.body, path)), wanted) for path, wanted in self._match)
+        is_matched = all(value in wanted or (value is None and part.fault) for value, wanted in found)
+        return is_matched and all(follow(part.body, path) is not None for path in self._has)
 
 
 def _comparable(value: Any) -> str | None:

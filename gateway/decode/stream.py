@@ -68,6 +68,12 @@ class Stream:
         """What gives a JSON payload's event time."""
         return next((field for field in self.fields + self._stamp if field.name in (self.config.time, "_time")), None)
 
+    @property
+    def takes_lists(self) -> bool:
+        """Whether a JSON list is one message, and not several."""
+        explode = self.config.explode or ""
+        return self.config.format != "json" or explode == "$" or explode.startswith(("$[", "["))
+
     def route(self, topic: str) -> Captures | None:
         """None if the stream does not read the topic."""
         if self._ignored and any(pattern.match(topic) is not None for pattern in self._ignored):
@@ -85,9 +91,7 @@ class Stream:
             return [Part(None, fault=str(error))]
 
     def wanted(self, parts: list[Part]) -> list[Part]:
-        if not self._filter:
-            return parts
-        return [part for part in parts if part.body is None or self._filter.passes(part.body)]
+        return list(filter(self._filter.passes, parts)) if self._filter else parts
 
     def decode(self, captures: Sequence[Captures] | None, payloads: Sequence[bytes]) -> Decoded:
         """For JSON with one event a message. Without a topic, captures are ordinary fields."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from gateway.decode.json_format import parse_json
 from gateway.decode.parts import Part
 from gateway.decode.stream import Stream
 from gateway.errors import EventError, GatewayError
@@ -14,6 +15,7 @@ from gateway.files.text import open_text
 from gateway.values import Columns, for_json
 
 _MOST_EVENTS = 1_000_000
+_SPANS_LINES = re.compile(r"[\[{]\s*\n|\[\s*\{[^\n\]]*\n")
 _TABLE_SUFFIXES = {".csv", ".tsv", ".parquet"}
 
 
@@ -33,8 +35,12 @@ def holds_messages(stream: Stream, path: Path, start: str) -> bool:
 
 def read_messages(stream: Stream, path: Path, start: str) -> Iterator[tuple[int, bytes]]:
     with open_text(path) as file:
-        # JSON that is laid out over several lines is one message.
-        if re.match(r"[\[{]\s*\n|\[\s*\{[^\n\]]*\n", start) and stream.config.format in ("json", "senml"):
+        if start.startswith("[") and not stream.takes_lists:
+            try:
+                yield from enumerate(map(msgspec.json.encode, parse_json(file.read().encode())), 1)
+            except EventError as error:
+                raise GatewayError(f"{path}: {error}") from None
+        elif stream.config.format in ("json", "senml") and _SPANS_LINES.match(start):
             yield 1, file.read().encode()
         else:
             yield from ((number, text.encode()) for number, line in enumerate(file, 1) if (text := line.strip()))

@@ -181,7 +181,7 @@ class Holding:
                 refusals[seq] = (f"its stream is held, and limits.held_size, {limit:,} bytes, is reached", wall)
             else:
                 room -= size
-                rows.append((origin.stream, origin.topic, payload, wall))
+                rows.append((origin.stream, origin.topic, payload, origin.arrival(effects.now)))
                 self._stored.setdefault(origin.stream, _Backlog()).add(origin.topic, payload)
         engine.db.executemany("INSERT INTO _held (stream, topic, payload, arrived) VALUES (?, ?, ?, ?)", rows)
         if refusals:

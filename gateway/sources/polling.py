@@ -1,20 +1,15 @@
 """What polled sources share: their rhythm, and readings that wait for a commit."""
 
-import logging
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 
 from gateway.core.engine import Engine
 from gateway.core.log import Effects, Event, Instant
+from gateway.sources.backlog import Backlog
 from gateway.times import SECOND
 
-log = logging.getLogger(__name__)
-
 FAILURES_BEFORE_ALARM = 3
-WAITING_BYTES = 16 * 2**20
-_EVENT_OVERHEAD = 150
-_EVENTS_PER_BATCH = 4_096
 COUNTS = ("polls", "failures", "skipped", "readings_dropped")
 
 
@@ -39,15 +34,10 @@ class PolledSource:
         self.name, self.wake = name, wake
         self.counts: Counter[str] = Counter()
         self.health: dict[str, str | None] = {}
-        self._waiting: deque[Event] = deque()
-        self._waiting_bytes = 0
+        self._backlog = Backlog(name, wake)
 
     def collect(self, events: list[Event], now: Instant, tick: bool) -> None:
-        taken = [self._waiting.popleft() for _ in range(min(len(self._waiting), _EVENTS_PER_BATCH))]
-        self._waiting_bytes -= sum(map(_size_of, taken))
-        events += taken
-        if self._waiting:
-            self.wake()
+        self._backlog.collect(events, now)
 
     def write(self, engine: Engine, effects: Effects) -> None:
         pass
@@ -56,18 +46,11 @@ class PolledSource:
         pass
 
     def keep(self, events: list[Event]) -> None:
-        if self._waiting_bytes >= WAITING_BYTES:
+        if not self._backlog.keep(events):
             self.counts["readings_dropped"] += len(events)
-            log.warning("source %s: too many readings wait for a commit, and new ones are dropped", self.name)
-            return
-        self._waiting += events
-        self._waiting_bytes += sum(map(_size_of, events))
-        self.wake()
 
     def drop_all_but(self, streams: set[str]) -> None:
-        kept = deque(event for event in self._waiting if event[0].stream in streams)
-        self.counts["readings_dropped"] += len(self._waiting) - len(kept)
-        self._waiting, self._waiting_bytes = kept, sum(map(_size_of, kept))
+        self.counts["readings_dropped"] += self._backlog.drop_all_but(streams)
 
     def set_health(self, key: str, trouble: str | None) -> None:
         if self.health.get(key, "") != trouble:
@@ -76,7 +59,3 @@ class PolledSource:
 
     def tally(self) -> dict[str, int]:
         return {name: self.counts[name] for name in COUNTS}
-
-
-def _size_of(event: Event) -> int:
-    return len(event[1]) + _EVENT_OVERHEAD

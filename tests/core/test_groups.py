@@ -13,6 +13,7 @@ from gateway.times import format_time
 from tests.core.bench import SECOND, T0
 
 START = T0 // SECOND
+ANY_YEAR = 'earliest = "1900-01-01"'
 
 
 def site(sql, options="", rest="", top=""):
@@ -135,7 +136,7 @@ def test_a_window_closes_on_its_own_keys_time_and_a_late_event_is_kept_visible(b
 @pytest.mark.parametrize("leap", [2 * 10**9, 10**7, -START + 9])
 @pytest.mark.parametrize("place", [0, 3])
 def test_one_wild_time_spoils_nothing(bench, leap, place):
-    gateway, events = bench(site(MINUTES)), [at(second) for second in range(0, 200, 10)]
+    gateway, events = bench(site(MINUTES, ANY_YEAR)), [at(second) for second in range(0, 200, 10)]
     for event in [*events[:place], at(leap, 100), *events[place:]]:
         gateway.feed(event)
         gateway.restart()
@@ -190,7 +191,7 @@ def test_an_idle_key_closes_once_even_across_restarts_and_not_while_paused(bench
     ],
 )
 def test_windows_follow_a_zones_calendar(bench, size, time, start, end):
-    gateway = bench(site(COUNTS.format(f"tumble(ts, INTERVAL '{size}, 'Europe/Berlin')")))
+    gateway = bench(site(COUNTS.format(f"tumble(ts, INTERVAL '{size}, 'Europe/Berlin')"), ANY_YEAR))
     gateway.feed({"ts": datetime.fromisoformat(time).isoformat()})
     gateway.finish()
     assert [tuple(map(format_time, row)) for row in gateway.rows("SELECT window_start, window_end FROM p")] == [

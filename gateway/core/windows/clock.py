@@ -9,6 +9,7 @@ _HOUR = 3_600 * SECOND
 # So many late events in a row show that it is the key's clock that is wrong, and not they.
 EVENTS_TO_UNDO_A_LEAP = 3
 EVENTS_TO_START_OVER = 10
+_NEAR_THE_WALL_CLOCK = 5 * SECOND
 
 
 class Clock(Struct, array_like=True):
@@ -41,9 +42,18 @@ class Clock(Struct, array_like=True):
             self.latest = time
         return self.latest
 
-    def is_wrong(self, late_time: int, span: int) -> bool:
+    def was_set_back(self, late_time: int, wall: int | None) -> bool:
+        """Whether this box's clock sides with a late event, against the key's time."""
+        assert self.latest is not None
+        return wall is not None and abs(late_time - wall) < _NEAR_THE_WALL_CLOCK < self.latest - wall
+
+    def is_wrong(self, late_time: int, span: int, wall: int | None) -> bool:
         """Called for a late event: whether the key must start over from it."""
         assert self.latest is not None
+        if self.was_set_back(late_time, wall):
+            self.late_in_a_row += 1
+            # Only a time of arrival equals the wall clock, and that is never late.
+            return late_time == wall or self.late_in_a_row >= EVENTS_TO_UNDO_A_LEAP
         resumes = self.leap is not None and self.leap[0] < late_time < sum(self.leap) // 2
         if not resumes and late_time > self.latest - DAY - 10 * span:
             self.late_in_a_row = 0

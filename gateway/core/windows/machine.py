@@ -70,7 +70,7 @@ class Timeline(Machine):
         if wall is not None and clock.doubts(row, wall, self._lateness):
             output.needs_snapshot = True
         else:
-            self._accept(row, output)
+            self._accept(row, output, wall)
 
     def state(self) -> Any:
         return self._clock, self._mark, self._waiting
@@ -83,7 +83,7 @@ class Timeline(Machine):
         else:
             output.late.append((row, "its time is far ahead of its key's other events"))
 
-    def _accept(self, row: Row, output: Output) -> None:
+    def _accept(self, row: Row, output: Output, wall: int | None = None) -> None:
         clock = self._clock
         mark = clock.advance(row[0], self._span) - self._lateness
         self._mark = mark if self._mark is None or mark > self._mark else self._mark
@@ -93,20 +93,20 @@ class Timeline(Machine):
             self._release(self._mark, output)
         if row[0] > self._mark or self._apply(row, output):
             clock.late_in_a_row = 0
-        elif clock.is_wrong(row[0], self._span):
+            self._reach(self._mark, output)
+            return
+        output.needs_snapshot |= clock.was_set_back(row[0], wall)
+        if clock.is_wrong(row[0], self._span, wall):
             self._finish(output)
             self._clock, self._mark = Clock(), None
             self._start_over()
             self._accept(row, output)
             return
-        else:
-            was_idle = row[0] == clock.latest and not self._lateness
-            cause = (
-                "its window had closed while its key was idle"
-                if was_idle
-                else "it came after its key's time had moved on"
-            )
-            output.late.append((row, cause))
+        was_idle = row[0] == clock.latest and not self._lateness
+        cause = (
+            "its window had closed while its key was idle" if was_idle else "it came after its key's time had moved on"
+        )
+        output.late.append((row, cause))
         self._reach(self._mark, output)
 
     def _release(self, until: float, output: Output) -> None:

@@ -14,7 +14,7 @@ from gateway.errors import EventError
 
 def whole(payload: bytes, arrived: int, most_events: int) -> list[Part]:
     body = parse_json(payload)
-    return [Part(body, fault=None if isinstance(body, dict | list) else "the payload is not a JSON object")]
+    return [Part(body) if isinstance(body, dict | list) else Part(None, fault="the payload is not a JSON object")]
 
 
 class Lists:

@@ -9,15 +9,12 @@ from gateway.core.log import Effects, Event, Instant, Origin
 from gateway.core.site import Site
 from gateway.decode.json_format import parse_json
 from gateway.errors import EventError
+from gateway.sources.backlog import Backlog
 from gateway.sources.serial.source import SerialSource
 from gateway.sources.serial.splitter import Line, LineSplitter
 from gateway.times import SECOND
 
 log = logging.getLogger(__name__)
-
-WAITING_BYTES = 16 * 2**20
-_LINE_OVERHEAD = 150
-LINES_PER_BATCH = 4_096
 
 
 class LineSource(SerialSource):
@@ -30,8 +27,7 @@ class LineSource(SerialSource):
         config = self.config
         self._terminator = config.terminator.encode("latin-1") if config.terminator else None
         self._splitter = LineSplitter(self._terminator, config.max_line_size)
-        self._waiting: list[Line] = []
-        self._waiting_bytes = 0
+        self._backlog = Backlog(name, wake)
         self._poll_due = 0.0
         self._has_waited_for_answer = False
         if config.poll:
@@ -60,11 +56,16 @@ class LineSource(SerialSource):
             self._poll()
 
     def collect(self, events: list[Event], now: Instant, tick: bool) -> None:
-        if not self._waiting:
+        self._backlog.collect(events, now)
+
+    def release(self, effects: Effects) -> None:
+        super().release(effects)
+        self._send_commands()
+
+    def _keep(self, lines: list[Line]) -> None:
+        if not lines:
             return
-        lines, streams = self._waiting[:LINES_PER_BATCH], self.router.streams
-        del self._waiting[:LINES_PER_BATCH]
-        self._waiting_bytes -= _size_of(lines)
+        streams, events = self.router.streams, list[Event]()
         origins = [Origin(stream.name) for stream in streams]
         for text, fault, is_first in lines:
             # No tail of a JSON object is one itself.
@@ -74,24 +75,9 @@ class LineSource(SerialSource):
             else:
                 for origin in origins:
                     events.append((origin, text))
-        if self._waiting:
-            self.wake()
-
-    def release(self, effects: Effects) -> None:
-        super().release(effects)
-        self._send_commands()
-
-    def _keep(self, lines: list[Line]) -> None:
-        if not lines:
-            return
         self.counts["received"] += len(lines)
-        if self._waiting_bytes >= WAITING_BYTES:
+        if events and not self._backlog.keep(events):
             self.counts["lines_dropped"] += len(lines)
-            log.warning("source %s: too many lines wait for a commit, and new ones are dropped", self.name)
-            return
-        self._waiting += lines
-        self._waiting_bytes += _size_of(lines)
-        self.wake()
 
     def _poll(self) -> None:
         """An answer that broke off must not run into the next. One that is merely slow gets another period."""
@@ -118,10 +104,6 @@ class LineSource(SerialSource):
                 self.commands.finish(command, "sent")
         if self.commands.has_unsaved_progress:
             self.wake()
-
-
-def _size_of(lines: list[Line]) -> int:
-    return sum(len(line.text) for line in lines) + _LINE_OVERHEAD * len(lines)
 
 
 def _is_object(text: bytes) -> bool:

@@ -1,0 +1,3 @@
+from tests.core.conftest import bench
+
+__all__ = ["bench"]
