@@ -5,13 +5,25 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+from gateway.errors import ConfigError
 from hil import full_disk, ledger, power
 from hil.failure import Failure
+from hil.firmware import rig as firmware
+from hil.firmware.flags import add_flags, read_flags
+from hil.noise import rig as noise
 from hil.programs import find
 
-RIGS = {"power": power.run, "full-disk": full_disk.run, "ledger": ledger.run}
+RIGS: dict[str, Callable[..., None]] = {
+    "power": power.run,
+    "full-disk": full_disk.run,
+    "ledger": ledger.run,
+    "firmware": firmware.run,
+    "noise": noise.run,
+}
 _NEED_ROOT = {"power", "full-disk"}
 _LEFT_NAMESPACE = "HIL_LEFT_MOUNT_NAMESPACE"
 _LOG_LINES_SHOWN = 15
@@ -21,14 +33,20 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m hil", description=__doc__)
     parser.add_argument("rigs", nargs="*", metavar="RIG", help=f"{', '.join(RIGS)} (default: all)")
     parser.add_argument("--seed", type=int, default=1, help="for the events and the times of the faults (default: 1)")
+    parser.add_argument("--qemu", action="store_true", help="for `noise`: emulate the board, which takes minutes")
+    add_flags(parser)
     options = parser.parse_args()
     if unknown := [name for name in options.rigs if name not in RIGS]:
         parser.error(f"there is no rig `{unknown[0]}`; choose from {', '.join(RIGS)}")
+    rigs = RIGS | {
+        "firmware": partial(firmware.run, options=read_flags(parser, options)),
+        "noise": partial(noise.run, in_qemu=options.qemu),
+    }
     if mounting := sorted(_NEED_ROOT.intersection(options.rigs or RIGS)):
         if os.geteuid() != 0:
             parser.error(f"`{mounting[0]}` mounts filesystems, so it needs root: sudo {sys.executable} -m hil")
         _enter_private_namespace()
-    passed = [_passes(name, options.seed) for name in options.rigs or RIGS]
+    passed = [_passes(name, rigs[name], options.seed) for name in options.rigs or RIGS]
     return 0 if all(passed) else 1
 
 
@@ -40,12 +58,12 @@ def _enter_private_namespace() -> None:
         os.execve(command[0], command + sys.argv[1:], os.environ | {_LEFT_NAMESPACE: namespace})
 
 
-def _passes(name: str, seed: int) -> bool:
+def _passes(name: str, run: Callable[[Path, int], None], seed: int) -> bool:
     print(f"{name}, seed {seed}")
     began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="gateway-hil-") as folder:
         try:
-            RIGS[name](Path(folder), seed)
+            run(Path(folder), seed)
         except (Failure, OSError, RuntimeError) as failure:
             print(f"  FAILED: {failure}")
             for log in Path(folder).rglob("gateway.log"):
@@ -61,3 +79,6 @@ if __name__ == "__main__":
         sys.exit(main())
     except Failure as failure:
         sys.exit(str(failure))
+    except ConfigError as mistake:
+        print(mistake, file=sys.stderr)
+        sys.exit(2)

@@ -3,11 +3,22 @@
 import os
 import shutil
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 from hil.failure import Failure, require
 
-_DEBIAN_PACKAGES = {"cc": "gcc and libc6-dev", "mkfs.ext4": "e2fsprogs", "umount": "mount", "unshare": "util-linux"}
+_DEBIAN_PACKAGES = {
+    "arm-none-eabi-gcc": "gcc-arm-none-eabi and libnewlib-arm-none-eabi",
+    "avr-gcc": "gcc-avr and avr-libc",
+    "avr-nm": "binutils-avr",
+    "avr-size": "binutils-avr",
+    "cc": "gcc and libc6-dev",
+    "mkfs.ext4": "e2fsprogs",
+    "setpriv": "util-linux",
+    "umount": "mount",
+    "unshare": "util-linux",
+}
 
 
 def find(program: str) -> str:
@@ -18,6 +29,13 @@ def find(program: str) -> str:
     return found
 
 
-def run(program: str, *arguments: str | Path) -> None:
-    done = subprocess.run([find(program), *arguments], capture_output=True, text=True, check=False)
+def tethered(command: Sequence[str | Path]) -> list[str]:
+    """It ends when we do, however we end. A gateway left behind would open the next owner's pseudo-terminal."""
+    return [find("setpriv"), "--pdeathsig=KILL", *map(str, command)]
+
+
+def run(program: str, *arguments: str | Path, folder: Path | None = None) -> str:
+    """Gives what it printed."""
+    done = subprocess.run([find(program), *arguments], capture_output=True, text=True, cwd=folder, check=False)
     require(done.returncode == 0, f"{program} failed: {done.stderr.strip()}")
+    return done.stdout

@@ -1,0 +1,1 @@
+"""Through noise, kills and resets, no reading is wrong or repeated, and each missing one is accounted for."""
