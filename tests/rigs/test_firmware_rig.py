@@ -82,7 +82,7 @@ def test_a_wrong_expectation_fails_with_what_was_seen(tmp_path):
     assert "no such table: nowhere" in said["refused"]
     assert said["stays"] == 'step 2: expected the pin to be "low" within 0.1 s, but saw "high"'
     assert said["wrong"] == f"step 1: expected `{RUNNING}` to give false within 0.2 s, but saw true"
-    assert "but saw 0" in said["lapses"]
+    assert "but saw false" in said["lapses"]
     assert said["wrong"] in done.stdout
 
 
