@@ -25,6 +25,10 @@ class EventError(Exception):
     """One event cannot be processed. It goes to `rejects`, and costs nothing else."""
 
 
+class ModelHung(EventError):
+    """A model's run had to be stopped."""
+
+
 # What arithmetic and comparison raise when a value is not of the kind that its expression promised.
 VALUE_FAULTS = (TypeError, ValueError, ArithmeticError)
 

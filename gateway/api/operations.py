@@ -1,7 +1,7 @@
 """The routes by which operators change a running gateway."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -42,10 +42,10 @@ class OperationRoutes:
     holding: Holding
     retries: Retries
     acknowledgements: Acknowledgements
-    reload: Callable[[], None]
+    reload: Callable[[], Awaitable[None]]
 
     def add_to(self, router: web.UrlDispatcher) -> None:
-        router.add_post("/v1/tables/{name}", self._load_table, name="upload")
+        router.add_post("/v1/tables/{name}", self._load_table, name="upload_table")
         router.add_post("/v1/streams/{name}/{action:pause|resume}", self._pause_or_resume)
         router.add_post("/v1/streams/{name}/skip", self._skip)
         router.add_post("/v1/rejects/retry", self._retry)
@@ -81,14 +81,16 @@ class OperationRoutes:
         return json_reply(await self.holding.set_paused(name, action == "pause"))
 
     async def _skip(self, request: web.Request) -> web.Response:
-        return json_reply(await self.holding.skip(request.match_info["name"], (await _body(request, _Skip)).count))
+        return json_reply(
+            await self.holding.skip(request.match_info["name"], (await parsed_body(request, _Skip)).count)
+        )
 
     async def _retry(self, request: web.Request) -> web.Response:
-        body = await _body(request, _Retry)
+        body = await parsed_body(request, _Retry)
         return json_reply(await self.retries.retry(body.seqs, body.stream))
 
     async def _reload(self, request: web.Request) -> web.Response:
-        await self.runner.between_batches(self.reload)
+        await self.reload()
         return json_reply({"reloaded": str(self.runner.engine.site.settings.file)})
 
     async def _list_alarms(self, request: web.Request) -> web.Response:
@@ -98,12 +100,12 @@ class OperationRoutes:
         return json_reply([dict(zip(result.columns, row, strict=True)) for row in rows])
 
     async def _acknowledge(self, request: web.Request) -> web.Response:
-        name, key = request.match_info["name"], (await _body(request, _Acknowledge)).key
+        name, key = request.match_info["name"], (await parsed_body(request, _Acknowledge)).key
         count = await self.acknowledgements.acknowledge(name, None if key is None else str(key))
         return json_reply({"acknowledged": count})
 
 
-async def _body(request: web.Request, shape: type[Body]) -> Body:
+async def parsed_body(request: web.Request, shape: type[Body]) -> Body:
     try:
         return msgspec.json.decode(await request.read() or b"{}", type=shape)
     except (ValueError, RecursionError) as error:

@@ -2,13 +2,14 @@
 
 import asyncio
 import hmac
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from gateway.api.models import ModelRoutes
 from gateway.api.operations import OperationRoutes
 from gateway.api.replies import error_reply, json_reply
 from gateway.api.requests import MOST_EVENTS_PER_REQUEST, Requests
@@ -34,7 +35,7 @@ class HttpServer:
         runner: Runner,
         token: str,
         requests: Requests,
-        operations: OperationRoutes,
+        routes: Sequence[OperationRoutes | ModelRoutes],
         status: Callable[[], dict[str, Any]],
     ) -> None:
         self._batches, self._requests, self._status = runner, requests, status
@@ -45,7 +46,9 @@ class HttpServer:
         app.router.add_get("/v1/status", self._report)
         app.router.add_post("/v1/sql", self._sql)
         app.router.add_post("/v1/streams/{name}", self._post)
-        operations.add_to(app.router)
+        app.router.add_get("/metrics", self._metrics)
+        for each in routes:
+            each.add_to(app.router)
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, keepalive_timeout=75)
 
     @property
@@ -72,7 +75,7 @@ class HttpServer:
             return error_reply(401, message, {"WWW-Authenticate": "Bearer"})
         limit = self._settings.http.max_body_size
         try:
-            if (request.content_length or 0) > limit and request.match_info.route.name != "upload":
+            if (request.content_length or 0) > limit and not (request.match_info.route.name or "").startswith("upload"):
                 raise web.HTTPRequestEntityTooLarge(limit, request.content_length or 0)
             return await handler(request)
         except web.HTTPRequestEntityTooLarge:
@@ -92,6 +95,11 @@ class HttpServer:
 
     async def _report(self, request: web.Request) -> web.Response:
         return json_reply(self._status())
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        from gateway.api.metrics import exposition
+
+        return web.Response(body=exposition(self._status()), headers={"Content-Type": "text/plain; version=0.0.4"})
 
     async def _post(self, request: web.Request) -> web.Response:
         name = request.match_info["name"]

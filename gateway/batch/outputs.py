@@ -15,7 +15,7 @@ from gateway.batch.formats import TEXT_FORMATS, Rows, write_parquet
 from gateway.core.site import Site
 from gateway.core.tables import BUILT_IN
 from gateway.errors import ConfigError, GatewayError, located, suggest
-from gateway.store.database import sync_folder
+from gateway.store.files import sync_folder
 from gateway.values import Columns, Kind, quoted
 
 _ROWS_PER_FETCH = 4_096

@@ -11,6 +11,7 @@ import typer
 from gateway import __version__
 from gateway.cli import operations
 from gateway.cli.batch import batch
+from gateway.cli.model import model
 from gateway.cli.options import AsJson, ConfigFile
 from gateway.errors import ConfigError, GatewayError
 
@@ -171,9 +172,7 @@ app.add_typer(table, name="table")
 app.add_typer(operations.stream, name="stream")
 app.add_typer(operations.rejects, name="rejects")
 app.add_typer(operations.alarms, name="alarms")
-
-
-app.command()(batch)
+app.add_typer(model, name="model")
 
 
 def main() -> None:

@@ -22,15 +22,15 @@ _PAYLOAD_SHOWN = 80
 @stream.command()
 def pause(name: Name, config: ConfigFile = None, as_json: AsJson = False) -> None:
     """Stop deciding a stream's events. They are still accepted and stored."""
-    outcome = _ask(config, f"/v1/streams/{_in_path(name)}/pause")
-    _report(outcome, as_json, f"{name} is paused; {outcome['held']:,} held")
+    outcome = ask(config, f"/v1/streams/{in_path(name)}/pause")
+    report(outcome, as_json, f"{name} is paused; {outcome['held']:,} held")
 
 
 @stream.command()
 def resume(name: Name, config: ConfigFile = None, as_json: AsJson = False) -> None:
     """Decide the held events, in order, and then new ones."""
-    outcome = _ask(config, f"/v1/streams/{_in_path(name)}/resume")
-    _report(outcome, as_json, f"{name} is resumed; {outcome['held']:,} held to catch up on")
+    outcome = ask(config, f"/v1/streams/{in_path(name)}/resume")
+    report(outcome, as_json, f"{name} is resumed; {outcome['held']:,} held to catch up on")
 
 
 @stream.command()
@@ -41,8 +41,8 @@ def skip(
     as_json: AsJson = False,
 ) -> None:
     """Move the oldest held events to `rejects`."""
-    outcome = _ask(config, f"/v1/streams/{_in_path(name)}/skip", {"count": count})
-    _report(outcome, as_json, f"{outcome['skipped']:,} moved to rejects; {outcome['held']:,} still held")
+    outcome = ask(config, f"/v1/streams/{in_path(name)}/skip", {"count": count})
+    report(outcome, as_json, f"{outcome['skipped']:,} moved to rejects; {outcome['held']:,} still held")
 
 
 @rejects.command("list")
@@ -69,10 +69,10 @@ def retry(
     as_json: AsJson = False,
 ) -> None:
     """Run rejected events again. Fails unless all of them pass."""
-    outcome = _ask(config, "/v1/rejects/retry", {"seqs": seqs or [], "stream": of_stream})
+    outcome = ask(config, "/v1/rejects/retry", {"seqs": seqs or [], "stream": of_stream})
     lines = [f"{outcome['passed']:,} passed, {outcome['failed']:,} rejected again"]
     lines += [f"{count:,} cannot be retried: {reason}" for reason, count in outcome["not_retried"].items()]
-    _report(outcome, as_json, "\n".join(lines))
+    report(outcome, as_json, "\n".join(lines))
     if left := outcome["failed"] + sum(outcome["not_retried"].values()):
         raise GatewayError(f"{left:,} still in rejects\n  `gateway rejects list` gives the reasons.")
 
@@ -97,8 +97,8 @@ def ack(
     as_json: AsJson = False,
 ) -> None:
     """Acknowledge alarms, open or cleared."""
-    outcome = _ask(config, f"/v1/alarms/{_in_path(name)}/ack", {"key": key})
-    _report(outcome, as_json, f"{outcome['acknowledged']:,} acknowledged")
+    outcome = ask(config, f"/v1/alarms/{in_path(name)}/ack", {"key": key})
+    report(outcome, as_json, f"{outcome['acknowledged']:,} acknowledged")
 
 
 def reload(config: ConfigFile = None, as_json: AsJson = False) -> None:
@@ -106,17 +106,17 @@ def reload(config: ConfigFile = None, as_json: AsJson = False) -> None:
     from gateway.cli.client import NotRunning
 
     try:
-        outcome = _ask(config, "/v1/reload")
+        outcome = ask(config, "/v1/reload")
     except NotRunning as error:
         raise GatewayError(f"{error} If you changed data_dir, that needs a restart.") from None
-    _report(outcome, as_json, f"reloaded {outcome['reloaded']}")
+    report(outcome, as_json, f"reloaded {outcome['reloaded']}")
 
 
-def _in_path(name: str) -> str:
+def in_path(name: str) -> str:
     return quote(name, safe="", errors="replace")
 
 
-def _ask(config: Path | None, path: str, body: Any = None) -> Any:
+def ask(config: Path | None, path: str, body: Any = None) -> Any:
     from gateway.cli.client import operate
     from gateway.config.load import load_settings
 
@@ -130,7 +130,7 @@ def _show(config: Path | None, query: str, as_json: bool) -> None:
     run_sql(load_settings(config), query, as_json)
 
 
-def _report(outcome: Any, as_json: bool, in_words: str) -> None:
+def report(outcome: Any, as_json: bool, in_words: str) -> None:
     from gateway.cli.output import print_json
 
     if as_json:

@@ -4,6 +4,7 @@ from datetime import timedelta
 from typing import Any
 
 from gateway.cli.client import call
+from gateway.cli.model_list import in_a_line
 from gateway.cli.output import Table, as_cell, print_json
 from gateway.config.settings import Settings
 from gateway.errors import GatewayError
@@ -31,6 +32,8 @@ def _print_for_people(status: dict[str, Any]) -> None:
         state = "connected" if source["connected"] else "NOT CONNECTED"
         state += f" ({as_cell(source['problem'])})" if source["problem"] else ""
         print(f"source    {name}, {source['url']}, {state}{_counts(source, always='queued')}")
+    for model in status["models"].values():
+        print(f"model     {in_a_line(model)}")
     if status["open_alarms"]:
         print(f"alarms    {status['open_alarms']:,} open")
     for section in ("streams", "pipelines"):

@@ -1,4 +1,4 @@
-"""Settings for tables, models and pipelines."""
+"""Settings for tables and pipelines."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,13 +12,6 @@ from gateway.config.types import Microseconds, Name, Names, Pattern, Section, as
 class Table(Section):
     columns: str
     load: Path | None = None
-
-
-class Model(Section):
-    path: Path
-    inputs: Annotated[list[str], Field(min_length=1)]
-    outputs: Annotated[list[Name] | dict[Name, str], Field(min_length=1)]
-    accepts_nan: bool = False
 
 
 class Publish(Section):

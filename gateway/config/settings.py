@@ -5,7 +5,8 @@ from typing import Annotated
 
 from pydantic import Field, PrivateAttr
 
-from gateway.config.dataflow import Model, Pipeline, Table
+from gateway.config.dataflow import Pipeline, Table
+from gateway.config.models import Model
 from gateway.config.network import Http, Mqtt, MqttSource
 from gateway.config.polling import HttpSource, ModbusSource
 from gateway.config.serial import SerialSource
@@ -24,6 +25,9 @@ class Limits(Section):
     alarms: Count = 100_000
     watched_keys: Count = 100_000
     window_memory: Bytes = default("256MiB")
+    model_size: Bytes = default("64MiB")
+    model_check_memory: Bytes = default("1GiB")
+    model_check_time: Microseconds = default("20s")
     statement_time: Microseconds = default("1s")
     query_time: Microseconds = default("30s")
     query_rows: Count = 1_000_000

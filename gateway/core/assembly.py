@@ -43,7 +43,9 @@ def _steps(pipeline: Pipeline, sql: UserSql, crashes: Crashes) -> Iterator[Step]
     if pipeline.pattern:
         yield (step := Pattern(sql, name, step.gives, pipeline.pattern, pipeline.lateness))
     if pipeline.model:
-        yield (step := Score(name, step.gives, pipeline.model))
+        keys = (plan.config.key for plan in pipeline.alarms if {*plan.config.key} <= {*pipeline.model.offered[name]})
+        key = next(filter(None, keys), [])
+        yield (step := Score(sql, name, step.gives, pipeline.model, pipeline.model_alarms, key))
     if isinstance(procedure, PythonProcedure):
         given = [column for column in pipeline.row if column not in ("ok", "reason", *procedure.returns)]
         waveforms = [column for column in given if pipeline.row[column] == "floats"]

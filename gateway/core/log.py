@@ -10,6 +10,7 @@ import msgspec
 
 from gateway.core.frame import Frame
 from gateway.decode.parts import Part
+from gateway.scoring.slot import Comparison, Trial
 
 # How the `fault` begins for bytes that must never become an event, not even by a retry.
 NOT_WHOLE = "not whole"
@@ -87,6 +88,9 @@ class Effects:
     # The `_seq` of each repeated event, to that of its first arrival.
     repeats: dict[int, int] = field(default_factory=dict)
     rejects: dict[int, str] = field(default_factory=dict)
+    # For the models that are watched, by name, the rows that they scored; and how the versions in a trial differed.
+    scored: list[tuple[str, Frame]] = field(default_factory=list)
+    comparisons: list[tuple[Trial, Comparison]] = field(default_factory=list)
     # Events of paused streams, which the engine left alone.
     held: set[int] = field(default_factory=set)
     # Rows that windows and patterns released; and, if they could not be processed, (pipeline, reason, JSON).
@@ -117,6 +121,8 @@ class Effects:
         self.publications += other.publications
         for what, count in other.counts.items():
             self.counts[what] += count
+        self.scored += other.scored
+        self.comparisons += other.comparisons
         self.repeats |= other.repeats
         self.rejects |= other.rejects
 

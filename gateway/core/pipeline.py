@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from gateway.config import dataflow
 from gateway.config.serial import SerialSource
@@ -12,20 +11,19 @@ from gateway.core.steps.alarm import AlarmPlan
 from gateway.core.steps.machines import PatternPlan
 from gateway.core.steps.publish import Destination
 from gateway.core.steps.python import PythonProcedure, load_function
+from gateway.core.steps.score import VERSION_COLUMN
 from gateway.core.tables import PIPELINE_COLUMNS
 from gateway.core.windows.patterns import Shape
 from gateway.decode.stream import Stream
 from gateway.errors import ConfigError, located, suggest
+from gateway.scoring.slot import Slot
 from gateway.sql.kinds import lookup
-from gateway.sql.procedure import Procedure, compile_conditions, compile_procedure
+from gateway.sql.procedure import Procedure, RowSql, compile_conditions, compile_procedure
 from gateway.sql.query import Query
 from gateway.sql.relation import Log
 from gateway.sql.sandbox import Access, Sandbox
 from gateway.topics import PLACEHOLDER, TopicPattern
 from gateway.values import Columns
-
-if TYPE_CHECKING:
-    from gateway.scoring.model import Model
 
 _PYTHON_PROCEDURE = re.compile(r"\s*(\S[^\n]*\.py)(?::(\w+))?\s*")
 _MOST_PATTERN_STEPS = 60
@@ -41,7 +39,9 @@ class Pipeline:
     forget: int
     every: int | None = None
     pattern: PatternPlan | None = None
-    model: "Model | None" = None
+    model: Slot | None = None
+    # Tells which rows a version of the model would raise an alarm for.
+    model_alarms: RowSql | None = None
     procedure: Procedure | PythonProcedure | None = None
     alarms: list[AlarmPlan] = field(default_factory=list)
     # All that its stages make; and the part that is kept and sent.
@@ -67,7 +67,8 @@ class Pipeline:
     @property
     def stored(self) -> dict[str, str]:
         """The row's column for each of the log's. To answer a repeat, all that publishing reads is kept."""
-        stored = {name: name for name in [*PIPELINE_COLUMNS, *["_n"] * self.log.has_many_rows, *self.columns]}
+        own = [*PIPELINE_COLUMNS, *["_n"] * self.log.has_many_rows]
+        stored = {name: name for name in [*own, *self.columns, *self._version]}
         has_repeats = any(stream.config.id for stream in self.streams)
         needed = [name for each in self.destinations if has_repeats and not each.on for name in each.inputs]
         return stored | {f"_for_{name}": name for name in needed if name not in stored}
@@ -78,7 +79,11 @@ class Pipeline:
 
     @property
     def current_columns(self) -> Columns:
-        return self.columns | PIPELINE_COLUMNS | {"_key": "text"}
+        return self.columns | PIPELINE_COLUMNS | self._version | {"_key": "text"}
+
+    @property
+    def _version(self) -> Columns:
+        return {VERSION_COLUMN: "text"} if self.model else {}
 
 
 class Stages:
@@ -90,7 +95,7 @@ class Stages:
         self._made = list(pipeline.query.columns)
         pipeline.row = PIPELINE_COLUMNS | pipeline.query.columns
 
-    def add(self, models: Mapping[str, "Model"]) -> None:
+    def add(self, models: Mapping[str, Slot]) -> None:
         pipeline, config, key = self._pipeline, self._config, f"pipelines.{self._pipeline.name}"
         with located(f"{key}.pattern"):
             if config.pattern:
@@ -102,6 +107,8 @@ class Stages:
             self._add_procedure()
         with located(f"{key}.alarm"):
             pipeline.alarms = [self._alarm(alarm) for alarm in config.alarm]
+            if pipeline.model and not pipeline.model_alarms:
+                self._judge_model_by_alarms(pipeline.model)
         with located(f"{key}.columns"):
             pipeline.columns = self._chosen(config.columns or self._made)
         with located(f"{key}.publish"):
@@ -128,18 +135,32 @@ class Stages:
         for name in named:
             self._extend({f"{name}_{column}": kind for column, kind in columns.items()}, f"step `{name}`")
 
-    def _add_model(self, name: str, models: Mapping[str, "Model"]) -> None:
+    def _add_model(self, name: str, models: Mapping[str, Slot]) -> None:
         if name not in models:
             raise ConfigError(f"there is no [models.{name}]", suggest(name, models))
-        self._pipeline.model = model = models[name]
-        for column in model.inputs:
+        self._pipeline.model = slot = models[name]
+        slot.offered[self._pipeline.name] = dict(self._pipeline.row)
+        model = slot.live and slot.live.model
+        inputs = model.inputs if model else self._settings.models[name].inputs
+        for column in inputs:
             if column not in self._pipeline.row:
                 cause = f"model `{name}` takes `{column}`, which this pipeline's sql does not select"
                 raise ConfigError(cause, suggest(column, self._made))
-            if self._pipeline.row[column] == "text" and column not in model.text_inputs:
+            if model and self._pipeline.row[column] == "text" and column not in model.text_inputs:
                 raise ConfigError(f"model `{name}` takes a number for `{column}`, which is text", "CAST it in the sql.")
-        self._refuse_waveforms(model.inputs, f"an input of model `{name}`")
-        self._extend(model.outputs, "the model")
+        self._refuse_waveforms(inputs, f"an input of model `{name}`")
+        self._extend(slot.outputs, "the model")
+        self._pipeline.row[VERSION_COLUMN] = "text"
+        if (condition := self._settings.models[name].updates.alarm_when) is not None:
+            with located(f"models.{name}.updates.alarm_when"):
+                self._pipeline.model_alarms = compile_conditions([condition], self._pipeline.row, self._sandbox)
+
+    def _judge_model_by_alarms(self, slot: Slot) -> None:
+        """By those whose conditions use its outputs, and nothing that comes later."""
+        known = {*slot.offered[self._pipeline.name], *slot.outputs}
+        plans = [(plan.config.when, plan.conditions.inputs) for plan in self._pipeline.alarms if plan.conditions]
+        if texts := [when for when, used in plans if when and known >= {*used} and slot.outputs.keys() & used]:
+            self._pipeline.model_alarms = compile_conditions(texts, self._pipeline.row, self._sandbox)
 
     def _add_procedure(self) -> None:
         pipeline, config = self._pipeline, self._config

@@ -1,16 +1,16 @@
 """The configuration, checked through and compiled: everything that can be known without a database."""
 
 import re
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
 
-from gateway.config import dataflow, streams
+from gateway.config import streams
 from gateway.config.settings import Settings
 from gateway.core.pipeline import Pipeline, Stages
-from gateway.core.steps.alarm import SOURCE_ALARM, AlarmPlan
+from gateway.core.steps.alarm import BUILT_IN_ALARMS, AlarmPlan
 from gateway.core.tables import BUILT_IN, log_definition, stream_columns
 from gateway.decode.stream import Stream
 from gateway.errors import ConfigError, located, suggest
+from gateway.scoring.slot import Slot
 from gateway.sql.indexes import Lookup
 from gateway.sql.kinds import lookup
 from gateway.sql.procedure import Procedure
@@ -23,13 +23,12 @@ from gateway.times import SECOND
 from gateway.topics import TopicPattern
 from gateway.values import quoted
 
-if TYPE_CHECKING:
-    from gateway.scoring.model import Model
-
 
 class Site:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, models: Mapping[str, Slot] | None = None) -> None:
+        """`models` stand in for those that are in effect."""
         self.settings = settings
+        self.models = dict(models or {})
         self.streams: dict[str, Stream] = {}
         # What follows each table's name in CREATE TABLE.
         self.tables: dict[str, str] = {}
@@ -50,7 +49,7 @@ class Site:
 
     def published_topics(self, to: str | None) -> list[TopicPattern]:
         topics = [each.topic for pipeline in self.pipelines.values() for each in pipeline.destinations if each.to == to]
-        alarms = [alarm.name for alarm in self.alarms if alarm.to == to] + [SOURCE_ALARM] * (to is None)
+        alarms = [alarm.name for alarm in self.alarms if alarm.to == to] + [*BUILT_IN_ALARMS] * (to is None)
         return topics + [TopicPattern(f"alarms/{name}/{{key}}") for name in alarms]
 
     def lookups(self) -> Iterator[Lookup]:
@@ -77,14 +76,18 @@ class Site:
             with located(f"tables.{name}.columns"):
                 self._sandbox.check(f"DELETE FROM {quoted(name)}", may_write=True)
                 self._linked({name})
-        models = {}
-        for name, model in settings.models.items():
+        for name in (name for name in settings.models if name not in self.models):
             with located(f"models.{name}"):
-                models[name] = _load_model(model)
+                self.models[name] = _load_slot(name, settings)
         for name, statement in self._in_running_order():
-            self._add_pipeline(name, statement, models)
+            self._add_pipeline(name, statement)
         for each in self.streams.values():
             self._check_readable(each)
+        for name, model in settings.models.items():
+            users = list(self.models[name].offered)
+            if model.retrain and (model.retrain.pipeline not in users if model.retrain.pipeline else len(users) != 1):
+                cause, key = "it must name one pipeline that uses the model", f"models.{name}.retrain.pipeline"
+                raise ConfigError(cause, suggest(model.retrain.pipeline or "", users), key)
 
     def _check_names(self) -> None:
         seen = dict.fromkeys(BUILT_IN, "a built-in table")
@@ -121,7 +124,7 @@ class Site:
             ordered.append((ready, waiting.pop(ready)))
         return ordered
 
-    def _add_pipeline(self, name: str, statement: Statement, models: dict[str, "Model"]) -> None:
+    def _add_pipeline(self, name: str, statement: Statement) -> None:
         config, sandbox = self.settings.pipelines[name], self._sandbox
         with located(f"pipelines.{name}.sql"):
             query = (
@@ -134,7 +137,7 @@ class Site:
         keep = max(keeps, default=streams.Stream().keep) if config.keep is None else config.keep
         ancestors = list(dict.fromkeys(origins + [stream for each in upstream for stream in each.streams]))
         pipeline = Pipeline(name, ancestors, query, keep, config.forget, config.every)
-        Stages(pipeline, self.settings, sandbox).add(models)
+        Stages(pipeline, self.settings, sandbox).add(self.models)
         for alarm in pipeline.alarms:
             if sum(other.name == alarm.name for other in self.alarms + pipeline.alarms) > 1:
                 raise ConfigError(
@@ -182,8 +185,8 @@ def _lookups_of(pipeline: Pipeline) -> list[Lookup]:
     return pipeline.query.lookups + (pipeline.procedure.lookups if isinstance(pipeline.procedure, Procedure) else [])
 
 
-def _load_model(config: dataflow.Model) -> "Model":
+def _load_slot(name: str, settings: Settings) -> Slot:
     # onnxruntime is heavy, and some sites have no model.
-    from gateway.scoring.model import Model
+    from gateway.bundles.load import load_slot
 
-    return Model(config.path, config.inputs, config.outputs, config.accepts_nan)
+    return load_slot(name, settings)

@@ -1,6 +1,5 @@
 """How commands find a running daemon: its ports and its token, kept in the data folder."""
 
-import os
 import secrets
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import msgspec
 
 from gateway.config.settings import Settings
 from gateway.errors import GatewayError
+from gateway.store.files import write_durably
 
 
 class Contact(msgspec.Struct):
@@ -32,7 +32,7 @@ def contact_file(settings: Settings) -> Path:
 
 
 def announce(settings: Settings, contact: Contact) -> None:
-    _write_privately(contact_file(settings), msgspec.json.encode(contact))
+    write_durably(contact_file(settings), msgspec.json.encode(contact), is_private=True)
 
 
 def find_daemon(settings: Settings) -> Contact | None:
@@ -53,17 +53,8 @@ def token(settings: Settings, create: bool = False) -> str:
         return settings.http.token.get_secret_value()
     file = settings.data_dir / "token"
     if create and not (file.exists() and file.read_text().strip()):
-        _write_privately(file, secrets.token_urlsafe(32).encode())
+        write_durably(file, secrets.token_urlsafe(32).encode(), is_private=True)
     try:
         return file.read_text().strip()
     except OSError as error:
         raise GatewayError(f"cannot read the token in {file}: {error.strerror}\n  Set GATEWAY_HTTP__TOKEN.") from None
-
-
-def _write_privately(file: Path, content: bytes) -> None:
-    draft = file.with_suffix(".new")
-    with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
-        stream.write(content)
-        stream.flush()
-        os.fsync(stream.fileno())
-    draft.replace(file)

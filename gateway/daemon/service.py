@@ -16,6 +16,7 @@ from typing import Any
 import uvloop
 
 from gateway import __version__
+from gateway.api.models import ModelRoutes
 from gateway.api.operations import OperationRoutes
 from gateway.api.requests import Requests
 from gateway.api.server import HttpServer
@@ -23,18 +24,20 @@ from gateway.config.load import load_settings
 from gateway.core.engine import Engine
 from gateway.core.port import Port
 from gateway.core.site import Site
+from gateway.core.steps.alarm import DRIFT_ALARM, MODEL_ALARM, SOURCE_ALARM
 from gateway.daemon.contact import Contact, announce, contact_file, reachable, token, url
 from gateway.daemon.runner import Runner, Unavailable
 from gateway.errors import ConfigError, GatewayError, located
 from gateway.files.tables import load_initial_tables
+from gateway.lifecycle.models import Models
 from gateway.mqtt.broker import Broker
 from gateway.mqtt.listener import Listener
 from gateway.operations.alarms import Acknowledgements
+from gateway.operations.health import HealthAlarm
 from gateway.operations.holding import Holding
 from gateway.operations.reload import check_reloadable, successor
 from gateway.operations.retries import Retries
 from gateway.operations.tables import remove_uploads
-from gateway.sources.alarms import SourceAlarms
 from gateway.sources.catalog import make_source
 from gateway.store.database import claim, explained, inspecting, lay_out_log, open_writer
 
@@ -69,7 +72,7 @@ class Service:
         self._requests = Requests(runner.wake)
         self._listener = Listener(Broker(site, db, runner.age, runner.wake)) if site.settings.mqtt.enabled else None
         self._sources = [make_source(name, site, db, runner.age, runner.wake) for name in site.settings.sources]
-        self._source_alarms = SourceAlarms(self._sources, db)
+        self._models = Models(runner, self._fail)
         self._contact = Contact(
             os.getpid(), reachable(site.settings.http.host), 0, reachable(site.settings.mqtt.host), None
         )
@@ -81,10 +84,13 @@ class Service:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._hung_up)
         runner, holding = self._runner, self._holding
         retries, acknowledgements = Retries(runner, holding), Acknowledgements(runner)
-        routes = OperationRoutes(runner, holding, retries, acknowledgements, self._reload)
+        routes = OperationRoutes(runner, holding, retries, acknowledgements, self._reload_when_settled)
         ports: list[Port] = [*self._sources, self._requests]
         async with AsyncExitStack() as stack:
-            http = HttpServer(runner, token(settings, create=True), self._requests, routes, self.status)
+            http = HttpServer(
+                runner, token(settings, create=True), self._requests, [routes, ModelRoutes(self._models)], self.status
+            )
+            stack.push_async_callback(self._models.stop)
             stack.push_async_callback(http.stop)
             stack.callback(self._requests.close)
             contact.http_port = await _bound("http", settings.http.host, settings.http.port, http.start())
@@ -102,7 +108,7 @@ class Service:
             gc.set_threshold(20_000, 10, 10)
             log.info("ready: %s", ", ".join(self._addresses().values()))
             on_ready()
-            await runner.run([holding, retries, acknowledgements, self._source_alarms, *ports])
+            await runner.run([holding, retries, acknowledgements, self._models, *self._health_alarms(), *ports])
         if self._failure:
             raise self._failure
         log.info("stopped")
@@ -113,12 +119,29 @@ class Service:
         async def reload() -> None:
             try:
                 with suppress(GatewayError):  # it is in the log already
-                    await self._runner.between_batches(self._reload)
+                    await self._reload_when_settled()
             except Unavailable as error:
                 log.error("not reloaded: %s", error)
 
         self._reloads.add(task := asyncio.create_task(reload()))
         task.add_done_callback(self._reloads.discard)
+
+    def _health_alarms(self) -> list[HealthAlarm]:
+        db, sources, models = self._runner.engine.db, self._sources, self._models
+        return [
+            HealthAlarm(
+                SOURCE_ALARM,
+                db,
+                lambda: {key: trouble for source in sources for key, trouble in source.health.items()},
+                lambda: [key for source in sources for key in source.alarm_keys],
+            ),
+            HealthAlarm(MODEL_ALARM, db, models.troubles, lambda: models.supervisors),
+            HealthAlarm(DRIFT_ALARM, db, models.drifts, lambda: models.supervisors),
+        ]
+
+    async def _reload_when_settled(self) -> None:
+        async with self._models.changing:
+            await self._runner.between_batches(self._reload)
 
     def _reload(self) -> None:
         """Call it between batches."""
@@ -132,6 +155,7 @@ class Service:
             raise
         self._settings = site.settings
         self._holding.hold_streams()
+        self._models.reconfigure(site)
         if self._listener:
             self._listener.reconfigure(site)
         for source in self._sources:
@@ -158,8 +182,11 @@ class Service:
     def _source_ended(self, task: "asyncio.Task[None]") -> None:
         """A source never ends by itself. Running on without it would be running deaf."""
         if not task.cancelled():
-            self._failure = task.exception()
-            self._runner.stop()
+            self._fail(task.exception())
+
+    def _fail(self, failure: BaseException | None) -> None:
+        self._failure = failure
+        self._runner.stop()
 
     def _addresses(self) -> dict[str, str]:
         settings, contact = self._settings, self._contact
@@ -199,6 +226,7 @@ class Service:
                 name: counts(name, "rows", "unscored", "refused", "late", "alarms", "unsent", "unwatched", "rejects")
                 for name in engine.site.pipelines
             },
+            "models": {name: _briefly(each.status()) for name, each in self._models.supervisors.items()},
             "open_alarms": open_alarms,
             "windows": {
                 "keys": sum(len(window.resident) for window in engine.windows),
@@ -206,6 +234,10 @@ class Service:
                 "loads": sum(window.loads for window in engine.windows),
             },
         }
+
+
+def _briefly(model: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in model.items() if key not in ("kept", "history")}
 
 
 def _freeze_what_lasts() -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gateway.core.engine import Engine
 from gateway.core.log import Effects, Event, Instant, Publication
-from gateway.core.steps.alarm import ALARM_FIELDS, RETURNING_ALARM, SOURCE_ALARM, alarm_message
+from gateway.core.steps.alarm import ALARM_FIELDS, BUILT_IN_ALARMS, RETURNING_ALARM, alarm_message
 from gateway.daemon.runner import Runner
 from gateway.errors import ConfigError, suggest
 from gateway.values import INT_MAX
@@ -41,7 +41,7 @@ class Acknowledgements:
 
         def begin() -> _Acknowledgement:
             engine = self._runner.engine
-            names = {plan.name for plan in engine.site.alarms} | {SOURCE_ALARM}
+            names = {plan.name for plan in engine.site.alarms} | {*BUILT_IN_ALARMS}
             if name not in names and not engine.db.execute("SELECT 1 FROM alarms WHERE name = ?", (name,)).fetchone():
                 raise ConfigError(f"there is no alarm `{name[:100]}`", suggest(name[:100], names))
             self._waiting.append(_Acknowledgement(name, key, asyncio.get_running_loop().create_future()))
@@ -59,7 +59,7 @@ class Acknowledgements:
             values = {"now": effects.now.wall, "name": each.name, "key": each.key}
             rows = engine.db.execute(_ACKNOWLEDGE, values).fetchall()
             each.count, messages = len(rows), [alarm_message("acknowledged", row) for row in rows]
-            brokers = {plan.name: plan.to for plan in engine.site.alarms} | {SOURCE_ALARM: None}
+            brokers = {plan.name: plan.to for plan in engine.site.alarms} | dict.fromkeys(BUILT_IN_ALARMS)
             if each.name in brokers:
                 # After all else, since this very batch may have raised one of them.
                 effects.publications.append(Publication(brokers[each.name], [INT_MAX] * len(messages), messages))

@@ -11,7 +11,7 @@ from gateway.errors import ConfigError, EventError
 from gateway.scoring.inputs import Columns, plan_feeds
 from gateway.scoring.onnx_file import with_lenient_encoders
 from gateway.scoring.outputs import Offer, is_supported
-from gateway.scoring.runtime import Session, read_model
+from gateway.scoring.runtime import Session, check_self_contained, read_model
 from gateway.values import Kind
 
 __all__ = ["Column", "Columns", "Model"]
@@ -27,28 +27,35 @@ class Model:
 
     def __init__(
         self,
-        path: Path,
+        onnx: Path | bytes,
         inputs: Sequence[str],
         outputs: Sequence[str] | Mapping[str, str],
         accepts_nan: bool = False,
     ) -> None:
+        content = read_model(onnx) if isinstance(onnx, Path) else onnx
+        check_self_contained(content)
         # Probe rows cannot know the categories that a one-hot encoder insists on, so they go to a copy.
-        lenient_copy = with_lenient_encoders(read_model(path))
-        self._session = Session(lenient_copy or path)
+        lenient_copy = with_lenient_encoders(content)
+        self._session = Session(lenient_copy or content)
         self._feeds, self._batch_size = plan_feeds(self._session.inputs, inputs)
         self._picks = self._probe().choose(outputs)
         if lenient_copy:
             del self._session, lenient_copy  # never two copies in memory
-            self._session = Session(path)
+            self._session = Session(content)
         self._fetched = list(dict.fromkeys(pick.output for pick in self._picks.values()))
         self._fetched_names = [output.name for output in self._fetched]
-        self._accepts_nan = accepts_nan
+        self.accepts_nan = accepts_nan
 
         self.inputs: list[str] = list(inputs)
         self.text_inputs: frozenset[str] = frozenset(
             name for feed in self._feeds if feed.takes_text for name in feed.columns
         )
         self.outputs: dict[str, Kind] = {name: pick.output.kind for name, pick in self._picks.items()}
+
+    @property
+    def references(self) -> dict[str, str]:
+        """`outputs`, as a table that picks each one."""
+        return {name: pick.reference for name, pick in self._picks.items()}
 
     def score(self, rows: Columns) -> tuple[dict[str, Column], int]:
         """The output columns, and how many rows were kept from the model because of their inputs.
@@ -60,7 +67,7 @@ class Model:
         matrices = []
         scorable: NDArray[np.bool_] | None = None
         for feed in self._feeds:
-            matrix, fits = feed.read(rows, self._accepts_nan)
+            matrix, fits = feed.read(rows, self.accepts_nan)
             matrices.append(matrix)
             if fits is not None:
                 scorable = fits if scorable is None else scorable & fits

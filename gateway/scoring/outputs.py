@@ -63,6 +63,10 @@ class Pick(NamedTuple):
     output: Output
     position: int
 
+    @property
+    def reference(self) -> str:
+        return f"{self.output.name}[{self.position}]" if self.output.width > 1 else self.output.name
+
 
 def is_supported(port: Port) -> bool:
     return port.type in _KINDS
@@ -112,7 +116,7 @@ class Offer:
         raise ConfigError(
             f"`outputs` lists {len(wanted)}, but the model gives {self._listing()}",
             f"List {' or '.join(map(str, counts))}, or choose by name: "
-            f'outputs = {{ {wanted[0] if wanted else "score"} = "{_reference(everything[-1])}" }}.',
+            f'outputs = {{ {wanted[0] if wanted else "score"} = "{everything[-1].reference}" }}.',
         )
 
     def _class_scores(self) -> list[Pick]:
@@ -166,7 +170,3 @@ def _are_probabilities(lines: NDArray[Any]) -> bool:
 
 def _picks(output: Output) -> list[Pick]:
     return [Pick(output, position) for position in range(output.width)]
-
-
-def _reference(pick: Pick) -> str:
-    return f"{pick.output.name}[{pick.position}]" if pick.output.width > 1 else pick.output.name

@@ -9,8 +9,9 @@ import onnxruntime
 from numpy.typing import NDArray
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
-from gateway.errors import ConfigError, EventError
+from gateway.errors import ConfigError, EventError, ModelHung
 from gateway.scoring.onnx_file import MalformedError, has_external_data
+from gateway.scoring.watchdog import RUN_SECONDS, watched
 
 MAX_CAUSE_CHARS = 200
 _LOG_FATAL_ONLY = 4
@@ -39,7 +40,8 @@ class Port(NamedTuple):
 
 
 class Session:
-    def __init__(self, model: Path | bytes) -> None:
+    def __init__(self, model: bytes) -> None:
+        self._may_loop = b"Loop" in model or b"Scan" in model
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -53,29 +55,43 @@ class Session:
             self._session = onnxruntime.InferenceSession(
                 model, options, providers=["CPUExecutionProvider"], enable_fallback=False
             )
+            # It would hold the whole file, only to load it again for another provider.
+            self._session._model_bytes = None
             self.inputs = [_port(declared) for declared in self._session.get_inputs()]
             self.outputs = [_port(declared) for declared in self._session.get_outputs()]
         except _FAILURES as error:
             raise _load_error(error) from error
 
     def run(self, outputs: list[str], tensors: Mapping[str, NDArray[Any]]) -> list[Any]:
+        options = onnxruntime.RunOptions() if self._may_loop else None
         try:
-            results: list[Any] = self._session.run(outputs, tensors)
+            if options is None:
+                results: list[Any] = self._session.run(outputs, tensors)
+            else:
+                options.log_severity_level = _LOG_FATAL_ONLY
+                with watched(options):
+                    results = self._session.run(outputs, tensors, options)
         except _FAILURES as error:
+            if options and options.terminate:
+                raise ModelHung(f"the model ran for more than {RUN_SECONDS:g} s") from None
             raise EventError(f"the model failed: {_cause(error)}") from error
         return results
 
 
 def read_model(path: Path) -> bytes:
-    """The file's content, once it is certain that loading it opens no other file."""
     try:
-        content = path.read_bytes()
-        external = has_external_data(content)
+        return path.read_bytes()
     except OSError as error:
         raise ConfigError(
             f"cannot read {path}: {error.strerror}",
             "Check `path`, which is relative to the configuration file, and the file's permissions.",
         ) from error
+
+
+def check_self_contained(content: bytes) -> None:
+    """Loading it must open no other file."""
+    try:
+        external = has_external_data(content)
     except MalformedError:
         raise _not_onnx() from None
     if external:
@@ -83,7 +99,6 @@ def read_model(path: Path) -> bytes:
             "the model keeps its weights in another file (external tensor data)",
             "Export it as one file; in PyTorch, pass `external_data=False` to `torch.onnx.export`.",
         )
-    return content
 
 
 def _port(declared: Any) -> Port:

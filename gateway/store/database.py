@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from gateway.errors import GatewayError
+from gateway.store.files import make_folder
 from gateway.store.migrations import format_version, migrate
 
 WAL_SIZE_AT_REST = 64 * 2**20
@@ -25,10 +26,7 @@ _CACHE_KIB = 4_096
 def claim(data_dir: Path) -> Iterator[None]:
     """Make the folder if need be, and be its only daemon. The kernel frees the lock however we end."""
     try:
-        missing = [folder for folder in [data_dir, *data_dir.parents] if not folder.exists()]
-        data_dir.mkdir(mode=0o750, parents=True, exist_ok=True)
-        for folder in missing:
-            sync_folder(folder.parent)
+        make_folder(data_dir)
         lock = (data_dir / "gateway.lock").open("a+")
     except OSError as error:
         raise GatewayError(f"cannot write to {data_dir}: {error.strerror}\n  Check data_dir and its owner.") from None
@@ -44,14 +42,6 @@ def claim(data_dir: Path) -> Iterator[None]:
         lock.truncate(0)
         print(os.getpid(), file=lock, flush=True)
         yield
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager

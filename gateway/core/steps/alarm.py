@@ -22,8 +22,8 @@ from gateway.times import DAY, SECOND
 from gateway.topics import is_level
 from gateway.values import for_json
 
-# Raised for a port or a polled device that does not answer.
-SOURCE_ALARM = "_source"
+# For a port or a polled device that does not answer; a model that was taken back; and one whose rows have drifted.
+BUILT_IN_ALARMS = SOURCE_ALARM, MODEL_ALARM, DRIFT_ALARM = "_source", "_model", "_drift"
 ALARM_FIELDS = [name for name in BUILT_IN["alarms"] if name != "_seq"]
 RETURNING_ALARM = f"RETURNING {', '.join(ALARM_FIELDS)}"
 _LONGEST_KEY_IN_TOPIC = 200

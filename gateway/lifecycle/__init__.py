@@ -1,0 +1,1 @@
+"""The life of a model in the daemon: updates, trials, drift and retraining."""

@@ -1,0 +1,33 @@
+"""Small files that must survive a power cut, whole or not at all."""
+
+import os
+from pathlib import Path
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: Path) -> None:
+    missing = [each for each in [folder, *folder.parents] if not each.exists()]
+    folder.mkdir(mode=0o750, parents=True, exist_ok=True)
+    for each in missing:
+        sync_folder(each.parent)
+
+
+def write_durably(file: Path, content: bytes, is_private: bool = False) -> None:
+    draft = file.with_name(f".{file.name}.new")
+    try:
+        with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600 if is_private else 0o666)) as out:
+            out.write(content)
+            out.flush()
+            os.fsync(out.fileno())
+        draft.replace(file)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
+    sync_folder(file.parent)
