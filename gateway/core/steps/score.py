@@ -30,7 +30,8 @@ class _Answers:
             rows = [self._score_one(frame.take([at]), at, str(error)) for at in range(len(frame))]
             outputs = {name: [row[name] for row in rows] for name in slot.outputs}
         self.seconds = time.thread_time() - began
-        self.frame = frame.plus(outputs)
+        # Not `plus`, whose frames share what they have converted, by name.
+        self.frame = Frame(frame.columns | outputs)
         self.is_answered = [any(value is not None for value in row) for row in self.frame.rows(list(slot.outputs))]
 
     def _score(self, frame: Frame) -> dict[str, Column]:
