@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gateway.bridge.messages import MAX_KINDS
+from gateway.decode.binary import shortest_float32
 
 MAX_DESCRIPTION_SIZE = 8_192
 
 _DEVICE, _FIRMWARE, _KIND, _FIELD, _COMMAND = range(1, 6)
-_BOOL, _TEXT, _SAMPLES = 8, 9, 0x80
+_FLOAT, _BOOL, _TEXT, _SAMPLES = 7, 8, 9, 0x80
 _NUMBERS = {1: "u8", 2: "i8", 3: "u16", 4: "i16", 5: "u32", 6: "i32", 7: "f32"}
 _CODES = dict(zip([*_NUMBERS, _BOOL], "BbHhIif?", strict=True))
 _TYPE_NAMES = _NUMBERS | {_BOOL: "bool", _TEXT: "text"} | {_SAMPLES | n: f"{name}[]" for n, name in _NUMBERS.items()}
@@ -48,6 +49,7 @@ class Kind:
         self._keys = (*(field.name for field in fields), "_time")
         is_fixed = all(field.type in _CODES for field in fields)
         self._layout = struct.Struct("<" + "".join(_CODES[field.type] for field in fields)) if is_fixed else None
+        self._floats = [field.name for field in fields if field.type == _FLOAT]
         # Dividing by 100 gives 21.7 where multiplying by 0.01 may not.
         numbers = [field for field in fields if field.type in _NUMBERS]
         self._divisors = [(field.name, 10**-field.scale) for field in numbers if field.scale < 0]
@@ -60,6 +62,8 @@ class Kind:
             row = dict(zip(self._keys, (*layout.unpack_from(frame, start), time)))  # noqa: B905 - strict is slower
         else:
             row = dict(zip(self._keys, (*self._values(frame, start), time), strict=True))
+        for name in self._floats:
+            row[name] = shortest_float32(row[name])
         for name, divisor in self._divisors:
             row[name] /= divisor
         for name, factor in self._factors:

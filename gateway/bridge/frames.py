@@ -25,6 +25,10 @@ class FrameReader:
         self._unfinished = b""
         self.damaged = 0
 
+    @property
+    def is_mid_frame(self) -> bool:
+        return bool(self._unfinished)
+
     def forget(self) -> None:
         self._unfinished = b""
 

@@ -23,6 +23,8 @@ _SAMPLES_BEFORE_OPENING = 3
 _QUESTIONS_KEPT = 16
 # After such a silence, the device's clock is asked again before its readings are dated.
 _LONGEST_SILENCE = 5 * SECOND
+_LONGEST_DEAFNESS = 10 * SECOND
+_DEAF = "it is heard, but does not answer; check the wire to its RX, and that its firmware calls edge_bridge_receive"
 
 
 class Session:
@@ -39,7 +41,9 @@ class Session:
         self._introduction: Introduction | None = None
         self._questions: dict[int, int] = {}
         self._sync = Retry(100_000, 900_000)
-        self._heard_at = 0
+        self._heard_at = self._bytes_at = self._frame_began_at = 0
+        # When the first status came that no answer has followed.
+        self._unanswered_since: int | None = None
         self._is_offer_due = False
         self._forget_device()
 
@@ -57,12 +61,13 @@ class Session:
         self._reader.forget()
         self._forget_device()
         self._sync.restart()
-        self.problem = None
+        self.problem = self._unanswered_since = None
 
     def receive(self, data: bytes, now: int) -> bool:
         """Takes any bytes at all. Says whether they completed a frame from a device."""
-        if self._candidate and now - self._heard_at > _LONGEST_SILENCE:
+        if self._silence(data, now) > _LONGEST_SILENCE:
             self._forget_device()
+            self._unanswered_since = None
         is_alive, inbox, wall_offset, least = False, self.inbox, self.wall_offset, ENTRY_LAYOUT.size
         for frame in self._reader.feed(data):
             if frame[0] == ENTRY and len(frame) >= least:
@@ -114,6 +119,14 @@ class Session:
         if self._entries and inbox.cursors:
             self._entries.is_ack_due = True
 
+    def _silence(self, data: bytes, now: int) -> int:
+        """How long there was none before these bytes. On a slow line, one frame may take longer than the limit."""
+        began = self._frame_began_at if self._reader.is_mid_frame else now
+        silence = max(began - self._heard_at, now - self._bytes_at)
+        if data:
+            self._bytes_at, self._frame_began_at = now, now if 0 in data else began
+        return silence
+
     def _forget_device(self) -> None:
         self._candidate: Boot | None = None
         self._status: Status | None = None
@@ -124,11 +137,15 @@ class Session:
         boot = self._candidate
         if frame[0] == messages.STATUS:
             self._on_status(frame, now)
+            if self._unanswered_since is None:
+                self._unanswered_since = now
+            elif now - self._unanswered_since > _LONGEST_DEAFNESS:
+                self.problem = self.problem or _DEAF
         elif frame[0] == messages.TIME:
             boot_id, token, tick = messages.TIME_LAYOUT.unpack_from(frame)
             if boot and boot.id == boot_id and token in self._questions:
                 boot.clock.add(self._questions.pop(token), tick, now)
-                self._samples += 1
+                self._samples, self._unanswered_since = self._samples + 1, None
                 if self._samples < _SAMPLES_BEFORE_OPENING:
                     self._sync.restart()
                 elif self._samples == _SAMPLES_BEFORE_OPENING:

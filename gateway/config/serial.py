@@ -61,6 +61,8 @@ class SerialSource(Wiring):
     def _bytes(cls, text: str | None) -> str | None:
         if text and max(text) > "\xff":
             raise ValueError("each character stands for one byte, so none can be above \\u00ff")
+        if text and text.endswith(("\\r", "\\n")):
+            raise ValueError('it holds a backslash and a letter, not a line break\nWrite "\\r\\n" in double quotes.')
         return text
 
     @model_validator(mode="after")
@@ -72,6 +74,8 @@ class SerialSource(Wiring):
                 raise ValueError("the bridge sends every value of a byte, so needs 8 bits and no xonxoff")
         if (self.poll is None) != (self.request is None):
             raise ValueError('`poll` and `request` go together\nWrite, say, poll = "1s" and request = "P\\r\\n".')
+        if self.poll and self.silent and self.silent <= self.poll:
+            raise ValueError("`silent` must be longer than `poll`, or the port is reopened between any two answers")
         return self
 
     @property

@@ -1,7 +1,7 @@
 """What Sparkplug nodes said at their births. It commits with their events."""
 
 import sqlite3
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -35,6 +35,8 @@ class _Node:
     births: dict[str, Birth] = field(default_factory=dict)
     # False after a start, until its `seq` shows that no birth can have been missed meanwhile.
     is_current: bool = True
+    # Its `seq` has skipped since its birth. A request for another may be lost too, so it is repeated.
+    owes_birth: bool = False
 
 
 class Nodes:
@@ -55,6 +57,7 @@ class Nodes:
         if not (address := Address.of(origin.topic)):
             return [Part(None, fault="its topic is not one of Sparkplug's births, data or deaths")]
         key, needs_birth = (stream.name, f"{address.group}/{address.node}"), False
+        is_ignored = stream.sparkplug.ignores(origin.topic)
         try:
             payload = sparkplug.parse(data)
             # A retried reject is old news of its node.
@@ -67,8 +70,8 @@ class Nodes:
                 parts = self._readings(stream, key, address, payload)
         except EventError as error:
             needs_birth |= isinstance(error, NeedsBirth)
-            parts = [Part(None, fault=str(error))]
-        if needs_birth and stream.config.rebirth:
+            parts = [] if is_ignored else [Part(None, fault=str(error))]
+        if needs_birth and stream.config.rebirth and not is_ignored:
             self._ask_for_birth(stream, address, seq, effects)
         return stream.wanted(parts)
 
@@ -103,7 +106,7 @@ class Nodes:
         """Gives whether to ask for a birth, and the devices that died."""
         node, seq = self._nodes.get(key), payload.seq % 256 if payload.HasField("seq") else None
         if node or address.kind == "NBIRTH":
-            self._before.setdefault(key, node and _Node(node.seq, node.session, dict(node.births), node.is_current))
+            self._before.setdefault(key, node and replace(node, births=dict(node.births)))
         if address.kind == "NDEATH":
             # The broker may send an old connection's will after the new one's birth.
             session = sparkplug.session_of(payload)
@@ -119,12 +122,12 @@ class Nodes:
         if node is None or (not node.is_current and (has_gap or seq is None)):
             self._forget(key)
             return True, [address.device]
-        node.seq, node.is_current = seq, True
+        node.seq, node.is_current, node.owes_birth = seq, True, node.owes_birth or has_gap
         if address.kind in ("DBIRTH", "DDEATH"):
             self._drop_birth(key, node, address.device)
         if address.kind == "DBIRTH":
             node.births[address.device] = self._admitted(key, address.device, payload)
-        return has_gap or (address.kind == "DDATA" and address.device not in node.births), [address.device]
+        return node.owes_birth or (address.kind == "DDATA" and address.device not in node.births), [address.device]
 
     def _admitted(self, key: _Key, device: str, payload: Any) -> Birth:
         birth, limit = Birth.of(payload), self._limits.births_size
@@ -152,11 +155,12 @@ class Nodes:
         if stream.sparkplug.captures(address.topic) is None:
             return []
         birth = self._nodes[key].births.get(address.device) if key in self._nodes else None
-        readings = list(sparkplug.readings(payload, birth or Birth(), {ONLINE: True}))
         pivots, names = stream.config.pivot is not False, {field.path[0] for field in stream.fields}
-        if pivots:
-            readings = [reading for reading in readings if reading.name in names]
+        wanted = names | {path[0] for path in stream.filtered_paths} if pivots else None
+        readings = sparkplug.readings(payload, birth or Birth(), {ONLINE: True}, wanted)
         parts = as_parts(readings, pivots, sparkplug.written)
+        if wanted and wanted != names:
+            parts = [part for part in parts if (part.body.keys() - {ONLINE}) & names]
         check_spread(len(parts), self._limits.events_per_message)
         if not parts and ONLINE in names and address.kind.endswith("BIRTH"):
             return [Part({ONLINE: True}, time=sparkplug.time_of(payload))]

@@ -77,6 +77,7 @@ class Declaration:
             return Packed(self._layouts, config.encoding or "raw").split
         if config.explode is not None:
             lifted = [name for name, field in self.declared.items() if field.path is None]
+            lifted += [name for name in (*config.match, *config.has) if name not in self.declared]
             return arrays.Lists({config.explode: self._path(config.explode, "explode")}, lifted).split
         if config.zip:
             return arrays.Lists({text: self._path(text, "zip") for text in config.zip}).split
@@ -96,6 +97,7 @@ class Declaration:
         path = (name,) if config.path is None else self._path(config.path, f"fields.{name}.path")
         zone = ZoneInfo(config.zone) if config.zone else UTC
         field = Field(name, config.type, path, config.required or name in self._config.id, config.unit, zone)
+        field = replace(field, date_order=self._config.date_order)
         try:
             default = field.convert(config.default)
         except EventError as error:
@@ -130,8 +132,9 @@ class Declaration:
 
     def _filter(self) -> Filter | None:
         config = self._config
+        has_only_fields = config.format in _WITHOUT_PATHS or isinstance(self._source, ModbusSource)
         for key, names in (("match", config.match), ("has", config.has)):
-            for name in names if config.format in _WITHOUT_PATHS else ():
+            for name in names if has_only_fields else ():
                 if name not in self._in_payload:
                     raise self._refusal(key, f"`{name}` is not a field", suggest(name, self._in_payload))
         match = {self._filtered(text, "match"): values for text, values in config.match.items()}

@@ -1,5 +1,6 @@
 """A stream's fields, and the rules by which a value takes a field's type."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from gateway.config.streams import Encoding
 from gateway.decode.binary import Layout, decoded
 from gateway.decode.paths import JsonPath
 from gateway.errors import EventError
+from gateway.files import spellings
 from gateway.times import EARLIEST, LATEST, NANOSECONDS, TimeUnit, from_datetime, guess_unit, parse_time
 from gateway.values import INT_MAX, INT_MIN, Kind
 from gateway.waveforms.samples import pack, unpack
@@ -25,6 +27,7 @@ _NOTHING = frozenset({"", "nan", "-nan", "+nan", "inf", "-inf", "+inf", "infinit
 TRUTH = {"true": 1, "on": 1, "yes": 1, "false": 0, "off": 0, "no": 0}
 _INTEGER = re.compile(r"([+-]?\d{1,30})(\.0*)?", re.ASCII)
 _DECIMAL = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_LONGEST_TIME = 100
 _WANTED = {
     "int": "a whole number of 64 bits",
     "float": "a number",
@@ -68,6 +71,8 @@ class Field:
     scaling: Scaling | None = None
     # For a value that is bytes, written as text.
     packed: tuple[Encoding, Layout] | None = None
+    # The repr tells whether stored rows were read by another definition, and this only lets more be read.
+    date_order: str | None = dataclasses.field(default=None, repr=False)
 
     @property
     def is_plain(self) -> bool:
@@ -86,12 +91,23 @@ class Field:
             return None
         try:
             if self.kind == "time":
-                return parse_time(value, self.unit, self.zone)
+                return self._time(value)
             return _CONVERTERS[self.kind](self.scaling.apply(self.kind, value) if self.scaling else value)
         except (ValueError, OverflowError):
             shown = msgspec.json.encode(value)[:60].decode(errors="ignore")
             scaled = ", once scaled," if self.scaling else ""
             raise EventError(f"field `{self.name}`: {shown}{scaled} is not {_WANTED[self.kind]}") from None
+
+    def _time(self, value: Any) -> int:
+        # Patterns for times take seconds over a long run of digits.
+        if type(value) is str and len(value := value.strip()) > _LONGEST_TIME:
+            raise ValueError
+        try:
+            return parse_time(value, self.unit, self.zone)
+        except ValueError:
+            if not self.date_order or type(value) is not str:
+                raise
+            return parse_time(spellings.time(value, self.date_order), self.unit, self.zone)
 
     def _unpacked(self, value: Any, encoding: Encoding, layout: Layout) -> Any:
         try:

@@ -52,6 +52,7 @@ class Filter:
     def __init__(self, match: Mapping[JsonPath, Sequence[Any]], has: Sequence[JsonPath]) -> None:
         self._match = [(path, set(map(_comparable, values))) for path, values in match.items()]
         self._has = has
+        self.paths = [*match, *has]
 
     def passes(self, part: Part) -> bool:
         """A broken one passes, and so is rejected, unless what could be read of it shows that it is not wanted."""

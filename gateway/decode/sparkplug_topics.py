@@ -1,5 +1,6 @@
 """Sparkplug's topics: `spBv1.0/GROUP/KIND/NODE`, and for a device one level more."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gateway.errors import ConfigError
@@ -32,8 +33,8 @@ class Address(NamedTuple):
 class Topics:
     """A stream's `topic` says which messages give rows. All of those nodes' messages are read, for births and `seq`."""
 
-    def __init__(self, pattern: TopicPattern) -> None:
-        self._pattern, levels = pattern, pattern.text.split("/")
+    def __init__(self, pattern: TopicPattern, ignored: Sequence[TopicPattern]) -> None:
+        self._pattern, self._ignored, levels = pattern, ignored, pattern.text.split("/")
         if levels[0] != NAMESPACE or len(levels) > 5 + (levels[-1] == "#") or (len(levels) < 4 and levels[-1] != "#"):
             raise ConfigError("is not a Sparkplug topic", f'Write it as "{DEFAULT_TOPIC}", or leave it out.')
         _, group, _, node, *_ = [*pattern.filter.removesuffix("/#").split("/"), "+", "+", "+"]
@@ -41,8 +42,13 @@ class Topics:
         takes_any_device = len(levels) == 5 and PLACEHOLDER.fullmatch(levels[4])
         self._of_nodes = TopicPattern("/".join(levels[:4])) if takes_any_device else None
 
+    def ignores(self, topic: str) -> bool:
+        return any(pattern.match(topic) is not None for pattern in self._ignored)
+
     def captures(self, topic: str) -> tuple[str | None, ...] | None:
         """A node's own rows have NULL for a captured device."""
+        if self.ignores(topic):
+            return None
         if self._of_nodes and (found := self._of_nodes.match(topic)) is not None:
             return (*found, None)
         return self._pattern.match(topic)

@@ -33,13 +33,16 @@ class Stream:
         self.name, self.config = name, config
         declaration = Declaration(name, config, source)
         self.pattern, self.fields, self._filter = declaration.pattern, declaration.fields, declaration.filter
+        self.filtered_paths = self._filter.paths if self._filter else []
         self.columns: Columns = {field.name: field.kind for field in self.fields}
         self.has_timestamps, self._declared = declaration.has_timestamps or is_stamped, declaration.declared
         self.has_clock = self.has_timestamps or config.time is not None
         self._splitter = declaration.splitter()
         self._ignored = [TopicPattern(text) for text in config.ignore]
         with located(f"streams.{name}.topic"):
-            self.sparkplug = Topics(self.pattern) if self.pattern and config.format == "sparkplug" else None
+            self.sparkplug = (
+                Topics(self.pattern, self._ignored) if self.pattern and config.format == "sparkplug" else None
+            )
         # What it subscribes to.
         self.read = self.sparkplug.read if self.sparkplug else self.pattern
         # Whether a message may give no event, or several.
@@ -76,10 +79,10 @@ class Stream:
 
     def route(self, topic: str) -> Captures | None:
         """None if the stream does not read the topic."""
-        if self._ignored and any(pattern.match(topic) is not None for pattern in self._ignored):
-            return None
         if self.sparkplug:
             return () if Address.of(topic) and self.sparkplug.read.match(topic) is not None else None
+        if self._ignored and any(pattern.match(topic) is not None for pattern in self._ignored):
+            return None
         return self.pattern.match(topic) if self.pattern else ()
 
     def split(self, payload: bytes, arrived: int, most_events: int) -> list[Part]:

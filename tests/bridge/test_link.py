@@ -9,7 +9,7 @@ from gateway.bridge import inbox, journal, messages
 from gateway.bridge.boots import BOOTS_PER_SOURCE
 from gateway.bridge.messages import Outcome
 from gateway.bridge.session import Session
-from tests.bridge.device import COUNT, INVALID
+from tests.bridge.device import COUNT, EVERY, INVALID, OK, WAVE
 from tests.bridge.simulation import MS, WALL, World, new_database, samples
 
 SECOND = 1_000 * MS
@@ -265,3 +265,34 @@ def test_each_way_that_a_command_ends(device):
         world.command(payload, SECOND, name)
     world.settle()
     assert [outcome.name for outcome in world.outcomes.values()] == ["EXPIRED", "FAILED", "UNKNOWN", "TOO_LONG", "DONE"]
+
+
+def test_a_reading_that_takes_many_seconds_on_a_slow_line_arrives(device):
+    world = World(device, step=50 * MS, ring=8_192, tx=4_200)
+    world.settle()
+    world.budget = 24  # 4,800 baud
+    assert device.record(WAVE, "u0 h" + ",".join(["257"] * 2_000)) == OK
+    world.settle()
+    assert ([len(each["g"]) for each in world.readings()], world.session.problem) == ([2_000], None)
+
+
+@pytest.mark.parametrize("was_connected", [False, True])
+def test_a_device_that_cannot_hear_is_a_problem_until_it_can(device, was_connected):
+    world = World(device, step=50 * MS)
+    if was_connected:
+        world.settle()
+    world.down.is_cut = True
+    world.advance(8 * SECOND)
+    assert world.session.problem is None
+    world.advance(5 * SECOND)
+    assert "does not answer" in world.session.problem
+    world.down.is_cut = False
+    world.advance(3 * SECOND)
+    assert world.session.problem is None
+
+
+def test_a_float_arrives_as_the_firmware_wrote_it(device):
+    world = World(device)
+    assert device.record(EVERY, "u1 i1 u1 i1 u1 i1 f21.7 b1 t g") == OK
+    world.settle()
+    assert world.readings()[0]["f32"] == 21.7

@@ -168,3 +168,9 @@ def test_messages_are_split_after_a_pause_and_retried_item_by_item(start):
 def test_settings_that_cannot_work_are_refused(bench, options, fields, words):
     with pytest.raises(ConfigError, match=words.replace("(", ".")):
         bench(stream(options, fields))
+
+
+def test_match_and_has_look_into_an_exploded_item_as_fields_do(bench):
+    gateway = bench(stream('explode = "r"\nmatch = { kind = "a" }\nhas = "ok"', 'x = "int"'))
+    gateway.feed(b'{"r":[{"kind":"a","ok":1,"x":1},{"kind":"b","ok":1,"x":2},{"kind":"a","x":3}]}')
+    assert rows(gateway) == [(1,)]

@@ -192,3 +192,36 @@ def test_a_node_is_asked_for_its_birth_over_mqtt(start, mosquitto, device, throu
     for each in (birth(), data(1, 2), message("NDEATH", None, {"name": "bdSeq", "type": 8, "long": 1})):
         node.client.publish(*each)
     wait_until(lambda: gateway.sql("SELECT t, online FROM s") == [(None, True), (2, True), (None, False)], "three rows")
+
+
+def test_after_a_gap_it_asks_until_a_birth_comes(bench):
+    gateway = bench(SITE)
+    assert requests(publish(gateway, birth(), data(5, 1))) == ["spBv1.0/g/NCMD/n"]
+    gateway.wait(5)
+    assert requests(publish(gateway, data(6, 2))) == ["spBv1.0/g/NCMD/n"]
+    gateway.wait(5)
+    assert requests(publish(gateway, birth(), data(1, 3))) == []
+
+
+def test_ignored_topics_leave_no_gap_in_seq_and_their_nodes_are_not_asked(bench):
+    gateway = bench(stream('format = "sparkplug"\nignore = ["spBv1.0/g/+/n/d", "spBv1.0/g/+/other/#"]', 't = "int"'))
+    own = {"name": "t", "type": 2, "int": 9}
+    ignored = [message("DBIRTH", 1, own, sender="n/d"), message("NDATA", 8, own, sender="other")]
+    effects = publish(gateway, birth(), *ignored, ("spBv1.0/g/NDATA/other", b"{noise"), data(2, 1))
+    assert (values(gateway), requests(effects), gateway.reasons()) == ([1], [], [])
+
+
+@pytest.mark.parametrize("odd", [{"type": 12, "text": b"\xb0C"}, {"type": 2, "int": 1, "time": 2**64 - 1}, {"int": 1}])
+def test_an_odd_metric_that_is_no_field_costs_nothing(bench, odd):
+    gateway = bench(SITE)
+    born = message("NBIRTH", 0, {"name": "t", "alias": 7, "type": 2, "int": 5}, {"name": "odd"} | odd)
+    publish(gateway, born, data(1, 6))
+    assert (values(gateway), gateway.reasons()) == ([5, 6], [])
+
+
+def test_match_may_name_a_metric_that_is_no_field(bench):
+    gateway = bench(stream('format = "sparkplug"\nmatch = { Mode = "auto" }', 't = "int"'))
+    auto, manual = ({"name": "Mode", "type": 12, "text": mode} for mode in ("auto", "manual"))
+    sent = [[auto, {"alias": 7, "int": 1}], [manual, {"alias": 7, "int": 2}], [auto]]
+    publish(gateway, birth(), *(message("NDATA", seq, *each) for seq, each in enumerate(sent, 1)))
+    assert gateway.column("SELECT t FROM s") == [1]

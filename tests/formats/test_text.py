@@ -195,3 +195,25 @@ def test_a_senml_pack_equals_its_resolved_records(bench, seed):
         resolved.append((base["bn"] + own["n"], base["bv"] + own["v"], base["bu"], time * SECOND))
     gateway.feed(json.dumps(pack).encode())
     assert rows(gateway) == resolved
+
+
+def test_a_cell_of_a_million_spaces_is_read_in_one_pass(bench):
+    gateway = bench(CSV)
+    gateway.feed(b" " * 1_000_000 + b"a,1,2")
+    assert rows(gateway) == [("a", 1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("order", "written"), [("dmy", "02.01.2026 00:00:00"), ("mdy", "1/2/26 12:00 AM"), ("dmy", "2026-01-02T00:00:00Z")]
+)
+def test_a_loggers_dates_are_read_in_the_streams_order(bench, order, written):
+    gateway = bench(stream(f'format = "csv"\ndate_order = "{order}"', 'ts = "time"; x = "int"'))
+    gateway.feed(f"{written},1".encode(), b"31/31/2026,2")
+    assert rows(gateway) == [(T0 + 86_400 * SECOND, 1)]
+    assert gateway.reasons() == ['field `ts`: "31/31/2026" is not a time']
+
+
+def test_a_time_of_a_million_digits_is_rejected_unread(bench):
+    gateway = bench(stream('format = "value"', 'value = "time"'))
+    gateway.feed(b"1" * 1_000_000 + b"x")
+    assert [reason.endswith("is not a time") for reason in gateway.reasons()] == [True]

@@ -128,3 +128,9 @@ def test_a_bad_field_is_refused(tmp_path, keys, words):
 )
 def test_a_bad_stream_or_source_is_refused(tmp_path, text, words):
     assert words in refusal(tmp_path, text)
+
+
+def test_a_misspelt_match_does_not_ignore_every_poll(site):
+    source = '[sources.p]\nkind = "modbus"\nport = "tty0"\n[streams.s]\nsource = "p"\nunit = 1\nmatch = { redy = 1 }\n'
+    result = site(source + 'fields.ready = { type = "bool", register = 10001 }').cli("check")
+    assert "streams.s.match: `redy` is not a field\n  Did you mean `ready`?" in result.stderr

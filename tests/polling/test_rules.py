@@ -7,9 +7,9 @@ import pytest
 
 from gateway.core.log import Origin
 from gateway.decode.registers import Span
+from gateway.sources.backlog import WAITING_BYTES
 from gateway.sources.modbus.ledger import SECONDS_REMEMBERED, Ledger, fits
 from gateway.sources.modbus.turns import SECONDS_BETWEEN_INTRUSIONS, Job, Turns, Unit
-from gateway.sources.backlog import WAITING_BYTES
 from gateway.sources.polling import PolledSource, Rhythm
 from tests.polling.support import answer_for, rtu
 

@@ -74,3 +74,63 @@ def test_commands_are_bounded_and_none_outlives_the_boxs_restart(monkeypatch):
     assert commands.Commands("motor", db, 2, counts).next() == queue.next()
     monkeypatch.setattr(commands, "_boot", lambda: "another")
     assert (commands.Commands("motor", db, 2, counts).next(), counts["commands_expired"]) == (None, 2)
+
+
+@pytest.fixture
+def usb(tmp_path, monkeypatch):
+    """Takes the adapters that are plugged in, each as its name, serial number and socket."""
+    ports = []
+    monkeypatch.setattr(finder, "comports", lambda: ports)
+
+    def plug_in(*adapters):
+        for old in ports:
+            (tmp_path / old.device).unlink()
+        ports[:] = [
+            SimpleNamespace(device=str(tmp_path / name), vid=3, pid=4, serial_number=number, location=socket)
+            for name, number, socket in adapters
+        ]
+        for new in ports:
+            (tmp_path / new.device).touch()
+
+    return plug_in
+
+
+def opened(path):
+    own = finder.Finder(str(path))
+    own.opened(own.find())
+    return own
+
+
+def test_a_source_does_not_take_anothers_adapter_but_takes_a_new_one(tmp_path, usb):
+    usb(("ttyUSB0", "C1", "1-1"), ("ttyUSB1", "C2", "1-2"))
+    one, other = opened(tmp_path / "ttyUSB0"), opened(tmp_path / "ttyUSB1")
+    usb(("ttyUSB0", "C2", "1-2"))
+    with pytest.raises(finder.NotFound, match="another source"):
+        one.find()
+    assert other.find() == str(tmp_path / "ttyUSB0")
+    usb(("ttyUSB0", "C3", "1-1"))
+    assert one.find() == str(tmp_path / "ttyUSB0")
+
+
+def test_adapters_that_share_a_serial_number_are_told_apart_by_their_sockets(tmp_path, usb):
+    usb(("ttyUSB0", "0001", "1-1"), ("ttyUSB1", "0001", "1-2"))
+    own = opened(tmp_path / "ttyUSB0")
+    usb(("ttyUSB1", "0001", "1-2"))
+    with pytest.raises(finder.NotFound):
+        own.find()
+    usb(("ttyUSB1", "0001", "1-2"), ("ttyUSB2", "0001", "1-1"))
+    assert own.find() == str(tmp_path / "ttyUSB2")
+
+
+def test_a_link_is_believed_over_the_adapter_that_it_once_led_to(tmp_path, usb):
+    usb(("ttyUSB0", "D1", "1-1"))
+    (link := tmp_path / "by-path").symlink_to(tmp_path / "ttyUSB0")
+    own = opened(link)
+    usb(("ttyUSB0", "D2", "1-1"), ("ttyUSB1", "D1", "1-2"))
+    assert own.find() == str(link)
+
+
+def test_ports_of_one_adapter_that_look_alike_go_by_their_names(tmp_path, usb):
+    usb(("ttyUSB0", "E1", "1-1"), ("ttyUSB1", "E1", "1-1"))
+    both = [opened(tmp_path / name) for name in ("ttyUSB0", "ttyUSB1")]
+    assert [each.find() for each in both] == [str(tmp_path / "ttyUSB0"), str(tmp_path / "ttyUSB1")]

@@ -190,6 +190,8 @@ def test_no_command_for_a_retried_reject_or_an_event_that_was_held_too_long(star
         (config("bauds = 9600"), "sources.scale.bauds: unknown key\n  Did you mean `baud`?"),
         (config('parity = "x"'), "sources.scale.parity: should be"),
         (config('poll = "1s"'), "sources.scale: `poll` and `request` go together"),
+        (config("terminator = '\\r\\n'"), "sources.scale.terminator: it holds a backslash"),
+        (config('poll = "5s"\nrequest = "P"\nsilent = "5s"'), "`silent` must be longer than `poll`"),
         (config('framing = "bridge"\nterminator = ";"'), "belongs to framing"),
         (
             config().replace('"serial"', '"seriel"'),
@@ -202,3 +204,10 @@ def test_no_command_for_a_retried_reject_or_an_event_that_was_held_too_long(star
 def test_settings_that_cannot_work(site, text, words):
     result = site(text).cli("check")
     assert (result.returncode, words in result.stderr) == (2, True), result.stderr
+
+
+def test_a_last_digit_with_a_parity_error_does_not_shorten_the_reading(start, plug):
+    port, gateway = plug(), until(start(config()), "opens", 1)
+    port.write(b"\n12\0\r\n \r\n7\r\n")
+    assert readings(gateway, 7) == [7]
+    assert gateway.sql("SELECT hex(payload), reason LIKE 'not whole%' FROM rejects") == [("313200", True)]

@@ -12,7 +12,7 @@ from gateway.decode.formats.value import plain_number
 from gateway.decode.parts import Part, as_text, check_spread
 from gateway.errors import EventError
 
-_NUMBER = re.compile(r"\s*[+-]?\s*[\d.,]+(?:[eE][+-]?\d+)?\s*", re.ASCII)
+_NUMBER = re.compile(r"\s*+[+-]?\s*+[\d.,]++(?:[eE][+-]?\d++)?\s*+", re.ASCII)
 
 
 def plain_name(name: str) -> str:

@@ -1,6 +1,6 @@
 """Sparkplug B's topics and payloads. What a node has said before is kept by `core/sparkplug.py`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,7 +74,7 @@ class Birth:
     def of(cls, payload: Any) -> "Birth":
         declared = [
             Declared(name, metric.alias if metric.HasField("alias") else None, metric.datatype)
-            for name, metric, _ in _flattened(payload.metrics, cls(), with_templates=True)
+            for name, metric, _ in _flattened(payload, cls(), with_templates=True)
         ]
         birth = cls(declared)
         if any(each.alias is not None and birth.names[each.alias] != each.name for each in declared):
@@ -102,11 +102,14 @@ def session_of(payload: Any) -> int | None:
     return next((number % 2**63 for number in found), None)
 
 
-def readings(payload: Any, birth: Birth, extras: Mapping[str, Any]) -> Iterator[Reading[Any]]:
-    sent = time_of(payload)
-    for name, metric, time in _flattened(payload.metrics, birth, time=sent):
-        datatype = metric.datatype or birth.datatypes.get(name, 0)
-        if name != "bdSeq" and not name.startswith(("Node Control/", "Device Control/")):
+def readings(
+    payload: Any, birth: Birth, extras: Mapping[str, Any], wanted: Container[object] | None = None
+) -> Iterator[Reading[Any]]:
+    """Metrics that are not `wanted` are not looked at, so nothing odd in them can cost the others."""
+    for name, metric, stamped in _flattened(payload, birth):
+        is_control = name == "bdSeq" or name.startswith(("Node Control/", "Device Control/"))
+        if not is_control and (wanted is None or name in wanted):
+            datatype, time = metric.datatype or birth.datatypes.get(name, 0), time_of(stamped)
             yield Reading(name, _value(name, metric, datatype), time, None, extras, (name, datatype, time, metric))
 
 
@@ -128,13 +131,11 @@ def rebirth_request(wall: int) -> bytes:
     return bytes(payload.SerializeToString())
 
 
-def _flattened(
-    metrics: Any, birth: Birth, time: int | None = None, with_templates: bool = False
-) -> Iterator[tuple[str, Any, int | None]]:
-    """A template's members are named `template/member`."""
-    waiting, name_bytes = [("", metric, time) for metric in reversed(metrics)], 0
+def _flattened(payload: Any, birth: Birth, with_templates: bool = False) -> Iterator[tuple[str, Any, Any]]:
+    """Each metric, after its name and before what holds its timestamp. A template's members are `template/member`."""
+    waiting, name_bytes = [("", metric, payload) for metric in reversed(payload.metrics)], 0
     while waiting:
-        prefix, metric, time = waiting.pop()
+        prefix, metric, stamped = waiting.pop()
         if metric.name:
             name = prefix + _text(metric.name)
         elif not metric.HasField("alias"):
@@ -143,12 +144,12 @@ def _flattened(
             raise NeedsBirth(f"no birth has said what alias {metric.alias} stands for")
         if (name_bytes := name_bytes + len(name)) > MOST_REPEATED_BYTES:
             raise EventError("its metrics' names come to more than 16 MiB")
-        time = time_of(metric) or time
+        stamped = metric if metric.timestamp else stamped
         is_template = metric.HasField("template_value") or metric.datatype == _TEMPLATE
         if with_templates or not is_template:
-            yield name, metric, time
+            yield name, metric, stamped
         if is_template and not metric.template_value.is_definition:
-            waiting += [(f"{name}/", member, time) for member in reversed(metric.template_value.metrics)]
+            waiting += [(f"{name}/", member, stamped) for member in reversed(metric.template_value.metrics)]
 
 
 def _value(name: str, metric: Any, datatype: int) -> Any:

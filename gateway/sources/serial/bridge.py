@@ -71,17 +71,10 @@ class BridgeSource(SerialSource):
     def received(self, data: bytes) -> None:
         session = self._session
         if session.receive(data, boot_time()):
-            self.heard()
+            self.heard(session.problem)
         self._answer()
         if session.description is not self._compared:
             self._compare_fields()
-
-    def heard(self) -> None:
-        """A device that cannot be used raises the alarm, but is not mute: reopening its port might reset it."""
-        self._heard_at, problem = time.monotonic(), self._session.problem
-        if problem and problem != self.health.get(self.name):
-            log.warning("source %s: %s", self.name, problem)
-        self._set_trouble(problem)
 
     def interrupted(self, reason: str) -> None:
         """The protocol itself makes up for lost bytes."""

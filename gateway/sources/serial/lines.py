@@ -5,7 +5,7 @@ import sqlite3
 import time
 from collections.abc import Callable
 
-from gateway.core.log import Effects, Event, Instant, Origin
+from gateway.core.log import NOT_WHOLE, Effects, Event, Instant, Origin
 from gateway.core.site import Site
 from gateway.decode.json_format import parse_json
 from gateway.errors import EventError
@@ -15,6 +15,8 @@ from gateway.sources.serial.splitter import Line, LineSplitter
 from gateway.times import SECOND
 
 log = logging.getLogger(__name__)
+
+_ENDS_IN_ZERO = f"{NOT_WHOLE}: it ends in a zero byte, which is how a parity or framing error shows"
 
 
 class LineSource(SerialSource):
@@ -29,7 +31,9 @@ class LineSource(SerialSource):
         self._splitter = LineSplitter(self._terminator, config.max_line_size)
         self._backlog = Backlog(name, wake)
         self._poll_due = 0.0
-        self._has_waited_for_answer = False
+        self._is_first_poll = True
+        # How many lines had come when a poll was last put off, as one was under way.
+        self._put_off_at: int | None = None
         if config.poll:
             self.tick_seconds = min(self.tick_seconds, config.poll / SECOND / 4)
 
@@ -38,6 +42,7 @@ class LineSource(SerialSource):
             self._splitter.take_as_start()
         # By then, the rest of an answer to someone else has come.
         self._poll_due = time.monotonic() + min(1.0, (self.config.poll or 0) / SECOND)
+        self._is_first_poll, self._put_off_at = True, None
         self._send_commands()
 
     def received(self, data: bytes) -> None:
@@ -67,9 +72,16 @@ class LineSource(SerialSource):
             return
         streams, events = self.router.streams, list[Event]()
         origins = [Origin(stream.name) for stream in streams]
+        is_json = all(each.config.format == "json" for each in streams)
+        is_text = all(each.config.format != "binary" or each.config.encoding in ("hex", "base64") for each in streams)
         for text, fault, is_first in lines:
+            if is_text and not (text := text.strip(b"\r\n")).strip():
+                continue
+            # Formats take a last zero for the end of a C string. Here it may have been a digit.
+            if is_text and not is_json and text.endswith(b"\0"):
+                fault = fault or _ENDS_IN_ZERO
             # No tail of a JSON object is one itself.
-            if fault and not (is_first and all(each.config.format == "json" for each in streams) and _is_object(text)):
+            if fault and not (is_first and is_json and _is_object(text)):
                 self.counts["fragments"] += 1
                 events += [(Origin(stream.name, fault=fault), text) for stream in streams[:1]]
             else:
@@ -81,14 +93,16 @@ class LineSource(SerialSource):
 
     def _poll(self) -> None:
         """An answer that broke off must not run into the next. One that is merely slow gets another period."""
-        if self._splitter.is_mid_line and not self._has_waited_for_answer:
-            self._has_waited_for_answer = True
-            return
-        if self._splitter.is_mid_line:
-            self.interrupted("the next poll was due")
-        elif not self._has_waited_for_answer:
+        if self._is_first_poll:
+            # Only now: later on, the rest of an answer that was given up may still come.
             self._splitter.take_as_start()
-        self._has_waited_for_answer = False
+            self._is_first_poll = False
+        if self._splitter.is_mid_line and self._put_off_at is None:
+            self._put_off_at = self.counts["received"]
+            return
+        if self._splitter.is_mid_line and self._put_off_at == self.counts["received"]:
+            self.interrupted("the next poll was due")
+        self._put_off_at = None
         if self.wire and self.wire.is_clear:
             self.send((self.config.request or "").encode("latin-1"))
 

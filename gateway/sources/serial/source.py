@@ -85,9 +85,12 @@ class SerialSource(ABC):
         """False if the port is closed, or takes no more."""
         return self.wire is not None and self.wire.send(data)
 
-    def heard(self) -> None:
+    def heard(self, trouble: str | None = None) -> None:
+        """A device with `trouble` raises the alarm, but is not mute: reopening its port might reset it."""
         self._heard_at = time.monotonic()
-        self._set_trouble(None)
+        if trouble and trouble != self.health.get(self.name):
+            log.warning("source %s: %s", self.name, trouble)
+        self._set_trouble(trouble)
 
     def status(self) -> dict[str, Any]:
         names = ("opens", "overruns", *self.COUNTS, *commands.COUNTS)

@@ -28,7 +28,8 @@ class LineSplitter:
 
     @property
     def is_mid_line(self) -> bool:
-        return bool(self._pending) or self._is_skipping
+        """A line break after the terminator begins no line."""
+        return bool(self._pending.strip(b"\r\n")) or self._is_skipping
 
     def feed(self, data: bytes) -> list[Line]:
         # A terminator of several bytes may have begun in the last data.
