@@ -2,14 +2,14 @@
 
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
-from gateway.batch.clock import Clock
-from gateway.batch.outputs import Output, opened, plan_outputs
+from gateway.batch.clock import Chunk, Clock
+from gateway.batch.outputs import Output, Writer, opened, plan_outputs
 from gateway.batch.scratch import scratch_database
 from gateway.batch.where import Where
 from gateway.core.engine import Engine
@@ -75,37 +75,61 @@ def plan_batch(
 
 
 def run_batch(batch: Batch, observer: Observer) -> None:
-    site, clock = batch.site, Clock(batch.site, observer.warn)
     with scratch_database() as db, ExitStack() as stack:
         writers = [stack.enter_context(opened(output, db)) for output in batch.outputs]
-        engine = Engine(site, db, time.monotonic)
-        engine.is_live = False
-        load_initial_tables(site, db, batch.tables)
-        origins = {each.table: Origin(name, is_row=each.table is not each) for name, each in site.streams.items()}
-
-        def take(records: Sequence[Record], now: Instant, is_end: bool = False) -> None:
-            events = [
-                (Origin(stream.name, fault=each.fault) if each.fault else origins[stream], each.payload)
-                for each in records
-                for stream in [each.recording.stream]
-            ]
-            while True:
-                effects = engine.process(events, now, tick=True, is_end=is_end)
-                _account(db, effects, records, observer)
-                for writer in writers:
-                    writer.catch_up(engine.last_seq)
-                if not engine.has_chores:
-                    return
-                events, records = [], []
-
-        has_times = any(recording.stream.clock for recording in batch.recordings)
-        for chunk in clock.chunks(_records(batch, observer), has_times):
-            take(chunk.records, chunk.now)
-            observer.advance(len(chunk.records))
-        take([], clock.now, is_end=True)
+        run_files(batch, db, observer, writers)
         db.execute("PRAGMA temp_store = FILE")  # the final rows may be too many to sort in memory
         for writer in writers:
             writer.finish()
+
+
+def run_files(batch: Batch, db: sqlite3.Connection, observer: Observer, writers: Sequence[Writer] = ()) -> int:
+    """Leaves every row in `db`. Gives the clock's time at the end."""
+    site, clock = batch.site, Clock(batch.site, observer.warn)
+    engine = scratch_engine(site, db)
+    load_initial_tables(site, db, batch.tables)
+    origins = {each.table: Origin(name, is_row=each.table is not each) for name, each in site.streams.items()}
+
+    def origin_of(record: Record) -> Origin:
+        stream = record.recording.stream
+        return Origin(stream.name, fault=record.fault) if record.fault else origins[stream]
+
+    has_times = any(recording.stream.clock for recording in batch.recordings)
+    return drive(engine, clock, clock.chunks(_records(batch, observer), has_times), origin_of, observer, writers)
+
+
+def scratch_engine(site: Site, db: sqlite3.Connection) -> Engine:
+    engine = Engine(site, db, time.monotonic)
+    engine.is_live = False
+    return engine
+
+
+def drive(
+    engine: Engine,
+    clock: Clock,
+    chunks: Iterable[Chunk],
+    origin_of: Callable[[Record], Origin],
+    observer: Observer,
+    writers: Sequence[Writer] = (),
+) -> int:
+    """Runs the chunks, and then closes what is open. Gives the clock's time at the end."""
+
+    def take(records: Sequence[Record], now: Instant, is_end: bool = False) -> None:
+        events = [(origin_of(each), each.payload) for each in records]
+        while True:
+            effects = engine.process(events, now, tick=True, is_end=is_end)
+            _account(engine.db, effects, records, observer)
+            for writer in writers:
+                writer.catch_up(engine.last_seq)
+            if not engine.has_chores:
+                return
+            events, records = [], []
+
+    for chunk in chunks:
+        take(chunk.records, chunk.now)
+        observer.advance(len(chunk.records))
+    take([], clock.now, is_end=True)
+    return clock.now.wall
 
 
 def _records(batch: Batch, observer: Observer) -> Iterator[Record]:

@@ -5,11 +5,14 @@ from typing import Annotated, Any
 
 import typer
 
+from gateway.cli.model_training import evaluate, train
 from gateway.cli.operations import Name, ask, in_path, report
 from gateway.cli.options import AsJson, ConfigFile
 from gateway.errors import GatewayError
 
 model = typer.Typer(help="Train, sign and update models.", no_args_is_help=True)
+model.command()(train)
+model.command()(evaluate)
 
 
 @model.command()

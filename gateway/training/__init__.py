@@ -1,0 +1,1 @@
+"""Fitting a model to a pipeline's rows, and measuring how well one does."""
