@@ -200,9 +200,9 @@ class Engine:
             alarm.undo(seq)
 
     def _decide(self, attempts: Attempts, messages: Sequence[Event], effects: Effects) -> None:
-        frames = self._intake.take(messages, effects, self.holding.keys(), self.is_live)
-        self._taken_seq += len(effects.events)
-        attempts.run(self._attempt, frames, effects.first_seq, self._taken_seq + 1, effects)
+        for frames in self._intake.take(messages, effects, self.holding.keys(), self.is_live):
+            first, self._taken_seq = self._taken_seq + 1, self.last_seq + len(effects.events)
+            attempts.run(self._attempt, frames, first, self._taken_seq + 1, effects)
 
     def _time_out(self, attempts: Attempts, effects: Effects) -> None:
         self._has_time_outs_left = False
@@ -246,10 +246,8 @@ class Engine:
         if age - self.saved_age >= _AGE_SAVED_EVERY:
             self.save_age(age)
         self._windows.sweep(age)
-        if self._alarms:
-            newest_to_go = "(SELECT max(rowid) FROM alarms) - ?"
-            limit = self.site.settings.limits.alarms
-            self.db.execute(f"DELETE FROM alarms WHERE rowid <= {newest_to_go} AND cleared_at NOT NULL", (limit,))
+        newest_to_go, limit = "(SELECT max(rowid) FROM alarms) - ?", self.site.settings.limits.alarms
+        self.db.execute(f"DELETE FROM alarms WHERE rowid <= {newest_to_go} AND cleared_at NOT NULL", (limit,))
 
     def _keeps(self) -> dict[str, int]:
         keeps = {name: stream.config.keep for name, stream in self.site.streams.items()}

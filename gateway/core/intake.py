@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,12 @@ if TYPE_CHECKING:
 
 _stream_of, _captures_of = attrgetter("stream"), attrgetter("captures")
 _is_unusual = attrgetter("arrived", "fault", "is_row", "received")
+# Small messages may hold thousands of events each. So many are decided before more are split, to bound memory.
+_EVENTS_AT_ONCE = 16_384
 _USUAL = {(None, None, False, None)}
+
+# The `_seq`s of events that can be decoded together: by stream, whether they have a topic, and whether they are rows.
+_Groups = dict[tuple[str, bool, bool], list[int]]
 
 
 class Intake:
@@ -34,8 +39,10 @@ class Intake:
 
             self._nodes = sparkplug.Nodes(site, db)
 
-    def take(self, messages: Sequence[Event], effects: Effects, holding: Set[str], is_live: bool) -> dict[str, Frame]:
-        """Sets `effects.events`. Those that are in no frame are in `effects.rejects` or `effects.held`."""
+    def take(
+        self, messages: Sequence[Event], effects: Effects, holding: Set[str], is_live: bool
+    ) -> Iterator[dict[str, Frame]]:
+        """Extends `effects.events` as it goes. Those that are in no frame are in `effects.rejects` or `effects.held`."""
         origins, payloads = zip(*messages, strict=True)
         names, captures = set(map(_stream_of, origins)), list(map(_captures_of, origins))
         if (
@@ -48,13 +55,17 @@ class Intake:
             stream, effects.events = self._streams[names.pop()], messages
             decoded = stream.decode(None if captures[0] is None else captures, payloads)
             seqs = range(effects.first_seq, effects.first_seq + len(messages))
-            return {stream.name: _frame(stream, seqs, decoded, [effects.now.wall] * len(seqs), effects, is_live)}
-        groups = self._number(messages, effects, holding)
-        frames: dict[str, Frame] = {}
-        for (name, has_topic, is_row), seqs_of_group in groups.items():
-            frame = self._decode(self._streams[name], seqs_of_group, has_topic, is_row, effects, is_live)
-            frames[name] = _merged(frames[name], frame) if name in frames else frame
-        return frames
+            yield {stream.name: _frame(stream, seqs, decoded, [effects.now.wall] * len(seqs), effects, is_live)}
+            return
+        for groups in self._number(messages, effects, holding):
+            frames: dict[str, Frame] = {}
+            for (name, has_topic, is_row), own_seqs in groups.items():
+                frame = self._decode(self._streams[name], own_seqs, has_topic, is_row, effects, is_live)
+                frames[name] = _merged(frames[name], frame) if name in frames else frame
+            yield frames
+            effects.parts = {seq: part for seq, part in effects.parts.items() if seq in effects.rejects}
+        if self._nodes:
+            self._nodes.save()
 
     def committed(self) -> None:
         if self._nodes:
@@ -64,14 +75,15 @@ class Intake:
         if self._nodes:
             self._nodes.rolled_back()
 
-    def _number(
-        self, messages: Sequence[Event], effects: Effects, holding: Set[str]
-    ) -> dict[tuple[str, bool, bool], list[int]]:
-        """Gives the `_seq`s of events that can be decoded together."""
-        groups: dict[tuple[str, bool, bool], list[int]] = defaultdict(list)
+    def _number(self, messages: Sequence[Event], effects: Effects, holding: Set[str]) -> Iterator[_Groups]:
+        groups: _Groups = defaultdict(list)
         events: list[Event] = []
         effects.events, effects.starts, seq = events, [], effects.first_seq
+        enough = seq + _EVENTS_AT_ONCE
         for message in messages:
+            if seq >= enough:
+                yield groups
+                groups, enough = defaultdict(list), seq + _EVENTS_AT_ONCE
             origin, payload = message
             effects.starts.append(seq)
             if fault := origin.fault or self._refusal(origin, payload):
@@ -82,7 +94,7 @@ class Intake:
                 groups[origin.stream, origin.captures is not None, origin.is_row].append(seq)
             else:
                 for own_origin, part in self._split(origin, payload, seq, effects):
-                    events.append((own_origin, payload))
+                    events.append(message if own_origin is origin else (own_origin, payload))
                     effects.parts[seq] = part
                     if part.fault:
                         effects.rejects[seq] = part.fault
@@ -93,9 +105,7 @@ class Intake:
             events.append(message)
             seq += 1
         effects.starts.append(seq)
-        if self._nodes:
-            self._nodes.save()
-        return groups
+        yield groups
 
     def _refusal(self, origin: Origin, payload: bytes) -> str | None:
         if len(payload) > (limit := self._limits.event_size):

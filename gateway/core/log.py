@@ -79,7 +79,8 @@ class Effects:
     # Whether the input is over, as at the end of a file; and whether windows may close for want of events.
     is_end: bool = False
     closes_windows: bool = True
-    # Unless each message is one event: the `_seq` at which each begins, and then the end; and the events' parts.
+    # Unless each message is one event: the `_seq` at which each begins, and then the end; and the parts of those
+    # events that are being decided, or were rejected.
     starts: list[int] | None = None
     parts: dict[int, Part] = field(default_factory=dict)
     publications: list[Publication] = field(default_factory=list)

@@ -12,10 +12,10 @@ from typing import Any
 import msgspec
 
 from gateway.config.streams import Encoding
+from gateway.decode import spellings
 from gateway.decode.binary import Layout, decoded
 from gateway.decode.paths import JsonPath
 from gateway.errors import EventError
-from gateway.files import spellings
 from gateway.times import EARLIEST, LATEST, NANOSECONDS, TimeUnit, from_datetime, guess_unit, parse_time
 from gateway.values import INT_MAX, INT_MIN, Kind
 from gateway.waveforms.samples import pack, unpack
@@ -28,6 +28,9 @@ TRUTH = {"true": 1, "on": 1, "yes": 1, "false": 0, "off": 0, "no": 0}
 _INTEGER = re.compile(r"([+-]?\d{1,30})(\.0*)?", re.ASCII)
 _DECIMAL = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _LONGEST_TIME = 100
+# For cells that are joined, each with a line feed after it.
+WHOLE_COLUMN = re.compile(r"(?:-?\d{1,18}\n)*+", re.ASCII)
+DECIMAL_COLUMN = re.compile(r"(?:-?\d{1,30}(?:\.\d+)?\n)*+", re.ASCII)
 _WANTED = {
     "int": "a whole number of 64 bits",
     "float": "a number",
@@ -189,6 +192,8 @@ def convert_each(field: Field, values: Sequence[Any], faults: dict[int, str]) ->
     """A value that cannot be converted gives NULL, and its reason in `faults`."""
     if field.kind == "time" and not field.packed and (times := field.convert_counts(values)):
         return times
+    if field.is_plain and (numbers := _plain_numbers(field.kind, values)):
+        return numbers
     converted = []
     for at, value in enumerate(values):
         try:
@@ -197,3 +202,12 @@ def convert_each(field: Field, values: Sequence[Any], faults: dict[int, str]) ->
             faults.setdefault(at, str(error) if isinstance(error, EventError) else "the JSON is nested too deeply")
             converted.append(None)
     return converted
+
+
+def _plain_numbers(kind: Kind, values: Sequence[Any]) -> list[Any] | None:
+    """A whole column at once, if it is all plainly written numbers."""
+    if kind not in ("int", "float") or set(map(type, values)) != {str}:
+        return None
+    pattern, convert = (WHOLE_COLUMN, int) if kind == "int" else (DECIMAL_COLUMN, float)
+    joined = "\n".join(values) + "\n"
+    return list(map(convert, values)) if joined.count("\n") == len(values) and pattern.fullmatch(joined) else None

@@ -5,22 +5,14 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from gateway.decode.fields import Field
+from gateway.decode.fields import DECIMAL_COLUMN, WHOLE_COLUMN, Field
 from gateway.times import COMPACT_DATE
 
 # Counts that a field with no `unit` reads as microseconds: from 1973 to 5138.
 MICROSECONDS_UNMISTAKABLE = range(10**14, 10**17)
 
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1), timedelta(microseconds=1)
-
-
-def _column_of(cell: str) -> re.Pattern[str]:
-    return re.compile(rf"(?:{cell}\n)*+", re.ASCII)
-
-
-_WHOLE = _column_of(r"-?\d{1,18}")
-_DECIMAL = _column_of(r"-?\d{1,30}(?:\.\d+)?")
-_ISO_TIME = _column_of(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,6})?Z?")
+_ISO_TIME = re.compile(r"(?:\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,6})?Z?\n)*+", re.ASCII)
 
 
 def typed_column(field: Field, cells: Sequence[str], decimal: str | None) -> list[Any] | None:
@@ -33,9 +25,9 @@ def typed_column(field: Field, cells: Sequence[str], decimal: str | None) -> lis
     if joined.count("\n") != len(cells):
         return None
     if field.kind == "float":
-        pattern = _WHOLE if decimal == "," else _DECIMAL
+        pattern = WHOLE_COLUMN if decimal == "," else DECIMAL_COLUMN
         return list(map(float, cells)) if pattern.fullmatch(joined) else None
-    if _WHOLE.fullmatch(joined) and not (field.kind == "time" and any(map(COMPACT_DATE.fullmatch, cells))):
+    if WHOLE_COLUMN.fullmatch(joined) and not (field.kind == "time" and any(map(COMPACT_DATE.fullmatch, cells))):
         numbers = list(map(int, cells))
         return list(map(bool, numbers)) if field.kind == "bool" and set(numbers) <= {0, 1} else numbers
     if field.kind == "time" and field.zone is UTC and _ISO_TIME.fullmatch(joined):

@@ -9,10 +9,10 @@ from operator import length_hint
 from pathlib import Path
 from typing import Any, TextIO
 
+from gateway.decode import spellings
 from gateway.decode.fields import Field
 from gateway.decode.stream import Stream
 from gateway.errors import GatewayError
-from gateway.files import spellings
 from gateway.files.columns import SettingNeeded, check_header, declared_column, find_places
 from gateway.files.routine import typed_column
 from gateway.files.text import open_text, share_read

@@ -14,7 +14,7 @@ from gateway.core.site import Site
 from gateway.mqtt import replies
 from gateway.mqtt.access import Access
 from gateway.mqtt.connection import Connection
-from gateway.mqtt.inbox import Entry, Inbox, Left
+from gateway.mqtt.inbox import INBOX_BYTES, SMALL_INBOX_BYTES, Entry, Inbox, Left
 from gateway.mqtt.packets import (
     V5,
     Connect,
@@ -66,6 +66,7 @@ class Broker:
         self._sessions = Sessions(db, config, self.access, self.counts, self._now)
         self._subscriptions = self._sessions.subscriptions
         self._relay = Relay(site, db, self._subscriptions, self.counts)
+        self._size_inbox()
         # The batch in hand: whom it must answer, and what it sends.
         self._answering: dict[Connection, None] = {}
         self._deliveries: Deliveries = defaultdict(list)
@@ -105,6 +106,7 @@ class Broker:
         self.config = site.settings.mqtt
         self.access.reconfigure(self.config)
         self._relay.router = Router(site, None)
+        self._size_inbox()
         for session in self._sessions.by_name.values():
             session.rights = self.access.renewed(session.rights)
         self._subscriptions.forget_targets()
@@ -128,6 +130,10 @@ class Broker:
             "retained": len(self._relay.retained.messages),
             "queued": sum(session.outbox.waiting for session in sessions.by_name.values()),
         } | {name: self.counts[name] for name in COUNTERS}
+
+    def _size_inbox(self) -> None:
+        is_split = any(stream.is_split for stream in self._relay.router.streams)
+        self.inbox.size_limit = SMALL_INBOX_BYTES if is_split else INBOX_BYTES
 
     def _apply(self, connection: Connection, entries: list[Entry]) -> None:
         events, routes, targets = self._relay.events, self._relay.router.cache, self._subscriptions.cache

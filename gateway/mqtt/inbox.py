@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 INBOX_PACKETS = 4_096
 INBOX_BYTES = 4 * 2**20
+# If a stream splits its messages, two bytes can be an event.
+SMALL_INBOX_BYTES = 2**19
 
 
 class Left(Struct):
@@ -33,6 +35,7 @@ class Inbox:
         self._packets = self._bytes = 0
         self._paused: list[Connection] = []
         self.is_full = False
+        self.size_limit = INBOX_BYTES
 
     def put(self, connection: "Connection", entries: list[Entry], size: int = 0) -> None:
         if not self._entries:
@@ -40,7 +43,7 @@ class Inbox:
         self._entries.append((connection, entries))
         self._packets += len(entries)
         self._bytes += size
-        if self._packets >= INBOX_PACKETS or self._bytes >= INBOX_BYTES:
+        if self._packets >= INBOX_PACKETS or self._bytes >= self.size_limit:
             self.is_full = True
             self._counts["publishers_paused"] += 1
             self._paused.append(connection)

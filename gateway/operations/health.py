@@ -12,7 +12,6 @@ _CLEAR = f"""
 UPDATE alarms SET cleared_at = max(raised_at, :now) WHERE name = :name AND key = :key AND cleared_at IS NULL
 {RETURNING_ALARM}
 """
-_PRUNE = "DELETE FROM alarms WHERE rowid <= (SELECT max(rowid) FROM alarms) - ? AND cleared_at NOT NULL"
 
 
 class HealthAlarm:
@@ -43,9 +42,6 @@ class HealthAlarm:
             values = {"seq": engine.last_seq, "name": self._name, "key": key, "now": effects.now.wall}
             messages = [alarm_message(state, row) for row in engine.db.execute(statement, values).fetchall()]
             effects.publications.append(Publication(None, [engine.last_seq] * len(messages), messages))
-        if self._changing:
-            # The engine prunes only where a pipeline has an alarm.
-            engine.db.execute(_PRUNE, (engine.site.settings.limits.alarms,))
 
     def release(self, effects: Effects) -> None:
         self._raised.symmetric_difference_update(self._changing)

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from gateway.core import intake
 from gateway.errors import ConfigError
 from tests.core.bench import SECOND, T0
 from tests.formats.support import rows, stream
@@ -62,8 +63,9 @@ def test_a_message_that_spreads_too_far_is_one_reject(bench):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_batching_failed_commits_and_restarts_do_not_show(bench, seed):
+def test_batching_failed_commits_and_restarts_do_not_show(bench, monkeypatch, seed):
     rng = random.Random(seed)
+    monkeypatch.setattr(intake, "_EVENTS_AT_ONCE", 7 if seed % 2 else 1_000)
     config = stream('explode = "r"\nmatch = { keep = true }\nid = "n"', 'n = "int"; v = "int"; keep = "bool"')
     config += (
         '\n[streams.other]\nfields.v = "int"\n[pipelines.p]\npublish = "out"\nsql = """SELECT sum(v) OVER () AS t '

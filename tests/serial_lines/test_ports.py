@@ -211,3 +211,12 @@ def test_a_last_digit_with_a_parity_error_does_not_shorten_the_reading(start, pl
     port.write(b"\n12\0\r\n \r\n7\r\n")
     assert readings(gateway, 7) == [7]
     assert gateway.sql("SELECT hex(payload), reason LIKE 'not whole%' FROM rejects") == [("313200", True)]
+
+
+def test_the_alarms_of_a_port_that_comes_and_goes_are_bounded(start, plug):
+    port, gateway = plug(), start("limits.alarms = 1\n" + config('silent = "300ms"'))
+    newest = "SELECT rowid FROM alarms WHERE cleared_at IS NULL"
+    wait_until(lambda: gateway.sql(newest), "an alarm")
+    wait_until(lambda: port.write(b"1\n") or alarms(gateway)[0][2] or gateway.sql(newest) != [(1,)], "it to clear")
+    wait_until(lambda: gateway.sql(newest + " AND rowid > 1"), "another")
+    wait_until(lambda: len(alarms(gateway)) == 1, "the first to be deleted")
