@@ -1,13 +1,14 @@
 """Which version of a configured model is in effect: its file, unless an update has come since that last changed."""
 
 import hashlib
+from contextlib import suppress
 from dataclasses import replace
 
 from gateway.bundles.format import Bundle, Manifest, Refusal, is_bundle, read_bundle
 from gateway.bundles.make import model_of, reproduce
 from gateway.bundles.shelf import Shelf, State
 from gateway.config.settings import Settings
-from gateway.errors import ConfigError, suggest
+from gateway.errors import ConfigError, GatewayError, suggest
 from gateway.scoring.model import Model
 from gateway.scoring.runtime import read_model
 from gateway.scoring.slot import Slot, Version
@@ -39,6 +40,15 @@ def load_slot(name: str, settings: Settings) -> Slot:
 def stored_version(shelf: Shelf, state: State, label: str) -> Version:
     bundle = shelf.bundle(state.kept[label])
     return Version(label, model_of(bundle), bundle.manifest)
+
+
+def superseded_file(name: str, settings: Settings, version: int) -> str | None:
+    """The configured file's digest, if it is a bundle that is no newer than this version."""
+    with suppress(GatewayError):
+        content = read_model(settings.models[name].path)
+        if read_bundle(content, settings.limits.model_size).manifest.version <= version:
+            return _file_digest(content, name, settings)
+    return None
 
 
 def _slot(name: str, settings: Settings, version: Version) -> Slot:

@@ -42,7 +42,7 @@ class Intake:
     def take(
         self, messages: Sequence[Event], effects: Effects, holding: Set[str], is_live: bool
     ) -> Iterator[dict[str, Frame]]:
-        """Extends `effects.events` as it goes. Those that are in no frame are in `effects.rejects` or `effects.held`."""
+        """Extends `effects.events` as it goes. Those in no frame are in `effects.rejects` or `effects.held`."""
         origins, payloads = zip(*messages, strict=True)
         names, captures = set(map(_stream_of, origins)), list(map(_captures_of, origins))
         if (

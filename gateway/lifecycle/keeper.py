@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gateway.bundles import keys
 from gateway.bundles.checker import Request
 from gateway.bundles.format import Bundle, Refusal, read_bundle, too_large
-from gateway.bundles.load import stored_version
+from gateway.bundles.load import stored_version, superseded_file
 from gateway.bundles.make import model_of
 from gateway.bundles.shelf import Shelf, Stage, State
 from gateway.core.site import Site
@@ -76,10 +76,13 @@ class Keeper:
                 digest = await self._check(content, origin)
                 if digest in self._digests_in_use():
                     return False
-                bundle, model = await asyncio.to_thread(self._opened, content)
+                bundle, model, file_digest = await asyncio.to_thread(self._opened, content, origin)
                 label = self.state.label_for(bundle.manifest.label, digest)
-                step = self._arrival(bundle, label, origin, stage, share)
-                await self.change(step, (Version(label, model, bundle.manifest), digest, content))
+                arrive = self._arrival(bundle, label, origin, stage, share)
+                await self.change(
+                    lambda now: replace(arrive(now), file_digest=file_digest or now.file_digest),
+                    (Version(label, model, bundle.manifest), digest, content),
+                )
         except Refusal as refusal:
             self.refusals, self.last_refusal = self.refusals + 1, f"from {origin}: {refusal}"
             log.warning("model %s: refused a bundle %s", self.name, " ".join(self.last_refusal.split()))
@@ -156,9 +159,12 @@ class Keeper:
             raise Refusal("it was taken back while it was being checked")
         return digest
 
-    def _opened(self, content: bytes) -> tuple[Bundle, Model]:
+    def _opened(self, content: bytes, origin: str) -> tuple[Bundle, Model, str | None]:
+        """`train` writes to the model's path. Once that file is pushed, a restart must not take it up untried."""
         bundle = read_bundle(content, self.settings.limits.model_size)
-        return bundle, model_of(bundle)
+        is_update = origin != RETRAINED
+        file_digest = superseded_file(self.name, self.settings, bundle.manifest.version) if is_update else None
+        return bundle, model_of(bundle), file_digest
 
     def _digests_in_use(self) -> list[str]:
         state = self._settled()

@@ -59,6 +59,14 @@ def test_an_update_outlives_restarts_and_reloads_until_the_file_changes(running)
     assert scores(gateway, 1) == [2]
 
 
+def test_a_file_that_was_pushed_into_shadow_stays_there_through_a_restart(running):
+    gateway, second = running(), bundle(times(2), 2)
+    (gateway.folder / "m.bundle").write_bytes(second.to_bytes())
+    push(gateway, second, "?stage=shadow")
+    crash(gateway)
+    assert (scores(gateway, 1), state(gateway)["candidate"]) == ([1], "2")
+
+
 def test_a_bare_file_is_a_version_too(site):
     gateway = site(support.site(model='inputs = ["x"]\noutputs = ["y"]').replace("m.bundle", "m.onnx"))
     (file := gateway.folder / "m.onnx").write_bytes(times(1))
