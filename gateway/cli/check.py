@@ -15,6 +15,7 @@ from gateway.core.schema import check_schema
 from gateway.core.site import Site
 from gateway.core.usersql import UserSql
 from gateway.errors import located
+from gateway.lifecycle.fetching.catalog import check_fetching
 from gateway.sources.catalog import check_source
 from gateway.store.database import inspecting
 from gateway.tls import server_context
@@ -27,6 +28,8 @@ def run_check(settings: Settings, as_json: bool) -> None:
             server_context(settings.mqtt.tls)
         for name in settings.sources:
             check_source(name, site)
+        for name in settings.models:
+            check_fetching(name, settings)
     with inspecting(settings.database) as db:
         if db:
             check_schema(db, site)

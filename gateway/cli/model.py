@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from gateway.cli.model_training import evaluate, train
+from gateway.cli.model_push import push
 from gateway.cli.operations import Name, ask, in_path, report
 from gateway.cli.options import AsJson, ConfigFile
 from gateway.errors import GatewayError
@@ -51,6 +52,9 @@ def pack(
     from gateway.cli.model_pack import Packing, run_pack
 
     run_pack(Packing(name, onnx, inputs, outputs, accepts_nan, rows, version, key, output), config, as_json)
+
+
+model.command()(push)
 
 
 @model.command("list")

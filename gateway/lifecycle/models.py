@@ -32,6 +32,8 @@ class Models:
         self.reconfigure(runner.engine.site)
 
     def reconfigure(self, site: Site) -> None:
+        for gone in self.supervisors.keys() - site.models.keys():
+            self.supervisors[gone].fetching.stop()
         self.supervisors = {name: each for name, each in self.supervisors.items() if name in site.models}
         if not site.models:
             return
@@ -47,6 +49,7 @@ class Models:
         for name in site.models:
             if name in self.supervisors:
                 self.supervisors[name].keeper.adopt(site)
+                self.supervisors[name].fetching.reconfigure()
             else:
                 keeper = Keeper(name, site, self.changing)
                 self.supervisors[name] = Supervisor(keeper, self._runner.engine.db, self._runner.age, self.spawn)

@@ -14,6 +14,7 @@ from gateway.core.meta import read_meta, write_meta
 from gateway.errors import GatewayError
 from gateway.lifecycle import changes, judging
 from gateway.lifecycle.drift import DriftWatch
+from gateway.lifecycle.fetching.catalog import Fetching
 from gateway.lifecycle.keeper import Keeper, Step
 from gateway.lifecycle.retraining import retrain
 from gateway.scoring.slot import Comparison
@@ -45,6 +46,7 @@ class Supervisor:
         self.has_new_version = False
         self._ending: asyncio.Task[None] | None = None
         self._retraining: asyncio.Task[None] | None = None
+        self.fetching = Fetching(keeper, str(read_meta(db, "gateway_id")), spawn)
         self.follow()
 
     def follow(self) -> None:
@@ -110,6 +112,7 @@ class Supervisor:
             "drifted": drift.drifted if drift else [],
             "refusals": keeper.refusals,
             "last_refusal": keeper.last_refusal,
+            "fetching": self.fetching.status(),
             "retraining": "running" if self._retraining and not self._retraining.done() else self._progress.retraining,
         }
 

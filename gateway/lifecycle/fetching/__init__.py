@@ -1,0 +1,1 @@
+"""How bundles reach a gateway that nobody can reach: it polls an address, or follows a topic."""
