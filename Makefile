@@ -11,7 +11,7 @@ TEST_PACKAGES := $(FIRMWARE_PACKAGES) cmake git libfaketime libmodbus-dev mosqui
 DISK_PACKAGES := e2fsprogs gcc libc6-dev mount util-linux
 
 # With no RIG, all are run.
-DISK_RIGS := $(filter power full-disk,$(or $(RIG),power))
+DISK_RIGS := $(filter power full-disk models,$(or $(RIG),power))
 FIRMWARE_RIGS := $(filter firmware noise,$(or $(RIG),firmware))
 
 define install_packages

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from gateway.errors import ConfigError
-from hil import full_disk, ledger, power
+from hil import full_disk, ledger, models, power
 from hil.failure import Failure
 from hil.firmware import rig as firmware
 from hil.firmware.flags import add_flags, read_flags
@@ -20,11 +20,12 @@ from hil.programs import find
 RIGS: dict[str, Callable[..., None]] = {
     "power": power.run,
     "full-disk": full_disk.run,
+    "models": models.run,
     "ledger": ledger.run,
     "firmware": firmware.run,
     "noise": noise.run,
 }
-_NEED_ROOT = {"power", "full-disk"}
+_NEED_ROOT = {"power", "full-disk", "models"}
 _LEFT_NAMESPACE = "HIL_LEFT_MOUNT_NAMESPACE"
 _LOG_LINES_SHOWN = 15
 
