@@ -9,7 +9,8 @@ import typer
 
 from gateway.cli.options import AsJson, ConfigFile
 
-_LOWEST_PRIORITY = 19
+# Beside a busy core this gets a tenth of it. At 19 it would get a seventieth, and might never finish.
+_NICENESS = 10
 
 Pipeline = Annotated[str, typer.Argument(metavar="PIPELINE")]
 Inputs = Annotated[
@@ -84,5 +85,5 @@ def evaluate(
 def _give_way() -> None:
     """Linux's disk schedulers that have priorities take them from this one too."""
     with suppress(OSError):
-        os.setpriority(os.PRIO_PROCESS, 0, _LOWEST_PRIORITY)
+        os.setpriority(os.PRIO_PROCESS, 0, max(_NICENESS, os.nice(0)))
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -63,7 +63,7 @@ def evaluate(settings: Settings, pipeline: str, source: Source, question: Questi
     task: Any = question.task or about.get("task") or (configured and configured.task)
     if task not in get_args(Task):
         raise ConfigError("the model's task is not known", f"Give --task, as one of {', '.join(get_args(Task))}.")
-    text = question.label if question.label is not None else configured and configured.label
+    text = question.label if question.label is not None else configured.label if configured else None
     if text is None and task != "anomaly":
         raise ConfigError(f"a {task} is measured against labels", "Give --label, as SQL for each row's right answer.")
     target, judge = site.pipelines[pipeline], Judge.of(task, about, question.threshold)

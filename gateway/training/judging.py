@@ -50,7 +50,7 @@ class Judge:
     def truth(self, answers: Rows) -> NDArray[np.bool_]:
         """With no labels, an anomaly detector's rows are taken to be healthy."""
         if self.task == "anomaly":
-            return np.nan_to_num(numbers(answers[LABEL], "An anomaly's label is 1 or 0.")) != 0
+            return np.nan_to_num(numbers(answers[LABEL], "An anomaly's label is 1 or 0.")).astype(bool)
         classes = self._classes(answers)
         for stray in sorted(set(answers[LABEL].tolist()) - set(classes), key=str):
             raise GatewayError(f"a label is {stray!r:.60}, and the model's classes are {classes[0]!r}, {classes[1]!r}")

@@ -164,7 +164,7 @@ def _confusion(classes: list[Any], matrix: list[list[int]]) -> str:
 def _accuracy_over_time(times: NDArray[np.int64], is_right: Flags) -> str:
     x = _time_axis(times)
     chart = Chart("Accuracy over time", x, Axis("Accuracy", 0, 1, "share"), is_wide=True)
-    points = [(time, part.mean()) for time, part in _slices(x, times, is_right * 1.0, _ACCURACY_SLICES)]
+    points = [(time, part.mean()) for time, part in _slices(x, times, is_right.astype(np.float64), _ACCURACY_SLICES)]
     chart.line(points, "first")
     chart.dots(points, "first")
     return chart.html()

@@ -124,7 +124,7 @@ class Training:
         for rows in self._gathering.pieces():
             with np.errstate(over="ignore"):
                 values = np.array([rows[name] for name in recipe.features], np.float32)
-            is_complete = (~np.isinf(values) if recipe.accepts_nan else np.isfinite(values)).all(axis=0)
+            is_complete = np.asarray((~np.isinf(values) if recipe.accepts_nan else np.isfinite(values)).all(axis=0))
             if key:
                 is_complete &= np.not_equal(rows[key], np.array(None))
             self._gathering.left_out["incomplete"] += int((~is_complete).sum())

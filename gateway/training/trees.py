@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 from skl2onnx import to_onnx
 from sklearn import ensemble
-from threadpoolctl import threadpool_limits
 
 from gateway.config.training import Train
 from gateway.training.rows import SEED
@@ -39,16 +38,14 @@ def fit_trees(train: Train, features: NDArray[np.float32], targets: NDArray[Any]
             # It would validate on random rows.
             early_stopping=False,
         )
-    with threadpool_limits(1):
-        return estimator.set_params(max_depth=train.depth, random_state=SEED).fit(features, targets)
+    return estimator.set_params(max_depth=train.depth, random_state=SEED).fit(features, targets)
 
 
 def predict(estimator: Any, features: NDArray[np.float32]) -> NDArray[np.float64]:
     """What the exported model's float output should be."""
-    with threadpool_limits(1):
-        if not hasattr(estimator, "classes_"):
-            return np.asarray(estimator.predict(features))
-        shares = estimator.predict_proba(features)
+    if not hasattr(estimator, "classes_"):
+        return np.asarray(estimator.predict(features))
+    shares = estimator.predict_proba(features)
     return np.asarray(shares[:, 1] if shares.shape[1] == 2 else shares.max(axis=1))
 
 
