@@ -72,7 +72,7 @@ class ModelRoutes:
 
     async def _roll_back(self, request: web.Request) -> web.Response:
         supervisor = self._models.find(request.match_info["name"])
-        await supervisor.keeper.change(lambda state: changes.rolled_back(state, "asked for"))
+        await supervisor.keeper.roll_back()
         return json_reply(supervisor.status())
 
 

@@ -13,6 +13,8 @@ from gateway.scoring.model import Model
 from gateway.scoring.runtime import read_model
 from gateway.scoring.slot import Slot, Version
 
+_BARE = "sha-"
+
 
 def load_slot(name: str, settings: Settings) -> Slot:
     """It only reads. `Slot.fresh_file` is for the daemon to put on the shelf."""
@@ -23,6 +25,10 @@ def load_slot(name: str, settings: Settings) -> Slot:
     digest = content and _file_digest(content, name, settings)
     if state.live and digest in (None, state.file_digest):
         return _slot(name, settings, stored_version(shelf, state, state.live))
+    if state.live and digest and _is_only_renamed(digest, state) and not state.live.startswith(_BARE):
+        # `inputs` may have been changed for the next version's sake, which is no reason to go back to the file.
+        with suppress(ConfigError):
+            return _slot(name, settings, stored_version(shelf, state, state.live))
     if content is None:
         assert config.train
         return Slot(name, None, config.train.output_kinds(config.output_names))
@@ -31,7 +37,7 @@ def load_slot(name: str, settings: Settings) -> Slot:
         label = state.label_for(bundle.manifest.label, bundle.digest)
     else:
         bundle, model = _from_onnx(content, name, settings)
-        label = f"sha-{bundle.digest[:8]}"
+        label = _BARE + bundle.digest[:8]
     slot = _slot(name, settings, Version(label, model, bundle.manifest))
     slot.fresh_file = (digest or "", bundle)
     return slot
@@ -43,10 +49,10 @@ def stored_version(shelf: Shelf, state: State, label: str) -> Version:
 
 
 def superseded_file(name: str, settings: Settings, version: int) -> str | None:
-    """The configured file's digest, if it is a bundle that is no newer than this version."""
+    """The configured file's digest, unless it is a bundle that is newer than this version."""
     with suppress(GatewayError):
         content = read_model(settings.models[name].path)
-        if read_bundle(content, settings.limits.model_size).manifest.version <= version:
+        if not is_bundle(content) or read_bundle(content, settings.limits.model_size).manifest.version <= version:
             return _file_digest(content, name, settings)
     return None
 
@@ -60,9 +66,14 @@ def _slot(name: str, settings: Settings, version: Version) -> Slot:
 
 
 def _file_digest(content: bytes, name: str, settings: Settings) -> str:
-    config = settings.models[name]
-    meaning = "" if is_bundle(content) else repr([config.inputs, config.outputs, config.accepts_nan])
-    return hashlib.sha256(meaning.encode() + content).hexdigest()
+    """For a bare file, a second part covers what the configuration says of it."""
+    config, digest = settings.models[name], hashlib.sha256(content).hexdigest()
+    meaning = repr([config.inputs, config.outputs, config.accepts_nan])
+    return digest if is_bundle(content) else f"{digest} {hashlib.sha256(meaning.encode()).hexdigest()}"
+
+
+def _is_only_renamed(digest: str, state: State) -> bool:
+    return digest.partition(" ")[0] == (state.file_digest or "").partition(" ")[0]
 
 
 def _from_bundle(content: bytes, name: str, settings: Settings) -> tuple[Bundle, Model]:

@@ -11,11 +11,11 @@ from gateway.errors import GatewayError
 from gateway.store.files import write_durably
 
 
-def next_version(name: str, settings: Settings | None, output: Path) -> int:
+def next_version(name: str, settings: Settings | None, *files: Path) -> int:
     """One more than any that can be seen from here. A clock could be wrong."""
     versions = [0]
     configured = settings.models.get(name) if settings else None
-    for file in [output, *([configured.path] if configured else [])]:
+    for file in [*files, *([configured.path] if configured else [])]:
         with suppress(OSError, GatewayError):
             versions.append(read_bundle(file.read_bytes(), 2**40).manifest.version)
     if settings:

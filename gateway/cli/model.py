@@ -79,6 +79,8 @@ def promote(
     as_json: AsJson = False,
 ) -> None:
     """Make the version in shadow or canary the live one."""
+    if canary is not None and not 0 < canary < 1:
+        raise GatewayError("--canary is a share between 0 and 1\n  For half of the rows, write 0.5.")
     _tell(ask(config, f"/v1/models/{in_path(name)}/promote", {"canary": canary, "version": version}), as_json)
 
 

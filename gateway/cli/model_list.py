@@ -53,7 +53,9 @@ def _print_for_people(model: dict[str, Any], with_history: bool) -> None:
     for label, note in notes.items():
         if note:
             print(f"  {label}: {as_cell(' '.join(note.split()))}")
-    if trial := model.get("comparison"):
+    if (trial := model.get("comparison")) and not trial["rows"]:
+        print(f"\nNo rows have come in {trial['seconds']:,} s, so there is nothing to compare yet.")
+    elif trial:
         print(f"\nOver {trial['rows']:,} rows in {trial['seconds']:,} s, with {trial['errors']:,} errors:")
         rows = [[label, trial[f"new_{key}"], trial[f"old_{key}"]] for key, label in _COMPARED.items()]
         Table(["", f"version {trial['new']}", f"version {trial['old']}"]).print(

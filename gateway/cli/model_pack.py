@@ -49,7 +49,7 @@ def run_pack(wanted: Packing, config: Path | None, as_json: bool) -> None:
         raise ConfigError(f"`{name}` cannot be a model's name", "Write `gateway model pack NAME FILE`.")
     if not (file := wanted.onnx or (configured and configured.path)):
         raise ConfigError(f"there is no [models.{name}] to take a file from", "Name the ONNX file.")
-    key, version = signing_key(wanted.key, settings), wanted.version or next_version(name, settings, output)
+    key, version = signing_key(wanted.key, settings), wanted.version or next_version(name, settings, output, file)
     content, limit = read_model(file), (settings.limits if settings else Limits()).model_size
     try:
         if is_bundle(content):
@@ -59,6 +59,8 @@ def run_pack(wanted: Packing, config: Path | None, as_json: bool) -> None:
         reproduce(bundle.manifest, model_of(bundle))
     except (Refusal, EventError) as error:
         fix = "" if wanted.rows or is_bundle(content) else "\n  These rows were made up. Give real ones with --rows."
+        if wanted.rows and "expects" in str(error):
+            fix = f"\n  Check the order of the inputs, and that {wanted.rows} has the model's answers, not true labels."
         raise GatewayError(f"{file}: {error}{fix}") from None
     if len(bundle.onnx) > limit:
         warn(f"a gateway will refuse it, as {too_large(limit)}")
@@ -87,7 +89,10 @@ def _of_onnx(onnx: bytes, wanted: Packing, settings: Settings | None, version: i
     outputs = _outputs(_listed(wanted.outputs)) or (configured and configured.outputs)
     if not inputs or not outputs:
         raise ConfigError("its inputs and outputs need names", "Give --inputs and --outputs.")
-    model = Model(onnx, inputs, outputs, wanted.accepts_nan or bool(configured and configured.accepts_nan))
+    try:
+        model = Model(onnx, inputs, outputs, wanted.accepts_nan or bool(configured and configured.accepts_nan))
+    except ConfigError as error:
+        raise GatewayError(re.sub(r'outputs = \{ (\w+) = "(.*)" \}', r"--outputs '\1=\2'", str(error))) from None
     kinds: Columns = {name: "text" if name in model.text_inputs else "float" for name in inputs}
     rows = _read(wanted.rows, kinds, model.outputs) if wanted.rows else _made_up(kinds)
     bundle = make_bundle(wanted.name, version, onnx, model, rows, has_statistics=wanted.rows is not None)
@@ -96,7 +101,10 @@ def _of_onnx(onnx: bytes, wanted: Packing, settings: Settings | None, version: i
     if not (answered := [name for name in model.outputs if name in rows]):
         return bundle
     # Answers from the library that trained it catch a faulty export, which its own answers cannot.
-    places = dict.fromkeys(np.linspace(0, len(rows[inputs[0]]) - 1, TEST_ROWS).round().astype(int).tolist())
+    needed = [rows[name] for name in (answered if model.accepts_nan else [*inputs, *answered])]
+    if not (whole := [at for at, row in enumerate(zip(*needed, strict=True)) if None not in row]):
+        raise Refusal(f"no row of {wanted.rows} has both its inputs and its answers")
+    places = dict.fromkeys(whole[round(each)] for each in np.linspace(0, len(whole) - 1, TEST_ROWS))
     tests = [TestRow(*({name: rows[name][at] for name in names} for names in (inputs, answered))) for at in places]
     return Bundle.of(replace(bundle.manifest, tests=tests), onnx)
 
@@ -134,8 +142,10 @@ def _read(path: Path, inputs: Columns, outputs: Mapping[str, Any]) -> dict[str, 
             try:
                 if type(body) is not dict:
                     raise EventError(body[1] if type(body) is tuple else "it is not an object")
-                for field in stream.fields:
-                    columns[field.name].append(field.convert(body.get(field.name)))
+                values = {field.name: field.convert(body.get(field.name)) for field in stream.fields}
+                # A row of units has no values.
+                for name in values if any(value is not None for value in values.values()) else ():
+                    columns[name].append(values[name])
             except EventError as error:
                 raise GatewayError(f"{path}, line {line}: {error}") from None
     present = {name: values for name, values in columns.items() if values.count(None) < len(values)}

@@ -41,7 +41,7 @@ def promoted(state: State, version: str | None, share: float | None, on_probatio
         return live(state, label, on_probation and version is None, "promoted")
     if label == state.live:
         raise GatewayError(f"version {label} is live")
-    return in_trial(state, label, share, None)
+    return in_trial(state, label, share, state.promote_after if label == state.candidate else None)
 
 
 def passed(state: State) -> State:

@@ -18,7 +18,9 @@ _MOST_ROWS_OF_A_BATCH = 512
 
 class DriftWatch:
     def __init__(self, slot: Slot, version: Version, config: Drift, age: int) -> None:
-        self.version, self.config = version, config
+        self.label, self.config, self._outputs = version.label, config, slot.outputs
+        # Every second row could be always the same machine's.
+        self._chance = np.random.default_rng(0)
         numbers = [name for name in version.model.inputs if name not in version.model.text_inputs]
         numbers += [name for name, kind in slot.outputs.items() if kind != "text"]
         self._summaries = {name: each for name, each in version.manifest.statistics.items() if name in numbers}
@@ -29,13 +31,23 @@ class DriftWatch:
         self._allowance, self._allowed_at = float(_MOST_ROWS_AT_ONCE), age
         self._begin(age)
 
+    def follows(self, slot: Slot, config: Drift) -> bool:
+        """A reload that changes none of these leaves the window running."""
+        label = slot.live and slot.live.label
+        if (label, slot.outputs, config) != (self.label, self._outputs, self.config):
+            return False
+        self.config = config  # this runs for every batch, and an object is compared with itself at no cost
+        return True
+
     def see(self, frame: Frame, age: int) -> None:
         earned = (age - self._allowed_at) * _ROWS_A_SECOND / SECOND
         self._allowance, self._allowed_at = min(self._allowance + earned, _MOST_ROWS_AT_ONCE), age
         if self._allowance <= 0:
             return
         with suppress(EventError):
-            columns = frame.matrix(self.columns)[:, :: 1 + (len(frame) - 1) // _MOST_ROWS_OF_A_BATCH]
+            columns = frame.matrix(self.columns)
+            if len(frame) > _MOST_ROWS_OF_A_BATCH:
+                columns = columns[:, self._chance.choice(len(frame), _MOST_ROWS_OF_A_BATCH, replace=False)]
             self._counts += count_bins(columns, self._edges)
             self.rows += columns.shape[1]
         self._allowance -= len(frame) + _ROWS_PER_BATCH

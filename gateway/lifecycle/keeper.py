@@ -38,6 +38,8 @@ class Keeper:
         self.state = self.shelf.state()
         # Why the trial in progress has been stopped, until the shelf has that too.
         self.verdict: str | None = None
+        # A reload has removed the model. If another brings it back, the shelf has a new keeper.
+        self.is_retired = False
         self.refusals = 0
         self.last_refusal: str | None = None
         self._loaded: dict[str, Version] = {}
@@ -76,7 +78,7 @@ class Keeper:
                 digest = await self._check(content, origin)
                 if digest in self._digests_in_use():
                     return False
-                bundle, model, file_digest = await asyncio.to_thread(self._opened, content, origin)
+                bundle, model, file_digest = await asyncio.to_thread(self._opened, content, digest, origin)
                 label = self.state.label_for(bundle.manifest.label, digest)
                 arrive = self._arrival(bundle, label, origin, stage, share)
                 await self.change(
@@ -93,6 +95,10 @@ class Keeper:
         """If it raises, nothing has changed. It finishes even if the waiting is cancelled."""
         await asyncio.shield(self._change(step, new))
 
+    async def roll_back(self) -> None:
+        """A version that has been stopped still shows as in use, and is the one that is meant."""
+        await self.change(lambda state: state if self.verdict else changes.rolled_back(state, "asked for"))
+
     def stop_trial(self, why: str) -> None:
         """From the next batch on, whether or not the disk can be written."""
         if self.slot.trial and self.verdict is None:
@@ -100,6 +106,8 @@ class Keeper:
 
     async def _change(self, step: Step, new: tuple[Version, str, bytes] | None) -> None:
         async with self._changing:
+            if self.is_retired:
+                raise GatewayError(f"the model `{self.name}` was removed by a reload meanwhile")
             state = changes.trimmed(step(self._settled()), self.config.updates.keep)
 
             def prepare() -> dict[str, Version]:
@@ -159,9 +167,11 @@ class Keeper:
             raise Refusal("it was taken back while it was being checked")
         return digest
 
-    def _opened(self, content: bytes, origin: str) -> tuple[Bundle, Model, str | None]:
+    def _opened(self, content: bytes, digest: str, origin: str) -> tuple[Bundle, Model, str | None]:
         """`train` writes to the model's path. Once that file is pushed, a restart must not take it up untried."""
         bundle = read_bundle(content, self.settings.limits.model_size)
+        if bundle.digest != digest:
+            raise GatewayError("another bundle took its place while it was being checked\n  Send it again.")
         is_update = origin != RETRAINED
         file_digest = superseded_file(self.name, self.settings, bundle.manifest.version) if is_update else None
         return bundle, model_of(bundle), file_digest

@@ -33,7 +33,7 @@ class Models:
 
     def reconfigure(self, site: Site) -> None:
         for gone in self.supervisors.keys() - site.models.keys():
-            self.supervisors[gone].fetching.stop()
+            self.supervisors[gone].retire()
         self.supervisors = {name: each for name, each in self.supervisors.items() if name in site.models}
         if not site.models:
             return

@@ -1,6 +1,7 @@
 """The closed loop's first half: train on the hot rows, and offer the result if it is no worse than the live one."""
 
 import asyncio
+from contextlib import suppress
 
 import msgspec
 
@@ -30,7 +31,7 @@ async def retrain(keeper: Keeper) -> str:
         )
         if status:
             return f"failed: {complaint or f'exit status {status}'}"
-        outcome = msgspec.json.decode(printed.splitlines()[-1], type=_Outcome)
+        outcome = msgspec.json.decode(printed.strip().rpartition(b"\n")[2], type=_Outcome)
         if not outcome.accepted:
             return f"not taken: {outcome.why}"
         if keeper.state.trial != state.trial:
@@ -39,7 +40,8 @@ async def retrain(keeper: Keeper) -> str:
         return f"in shadow: {outcome.why}"
     except TimeoutError:
         return f"failed: it took over `timeout`, {config.timeout / SECOND:g} s"
-    except (GatewayError, OSError) as error:
+    except (GatewayError, OSError, msgspec.DecodeError) as error:
         return f"failed: {error}"
     finally:
-        await asyncio.to_thread(output.unlink, missing_ok=True)
+        with suppress(OSError):
+            await asyncio.to_thread(output.unlink)

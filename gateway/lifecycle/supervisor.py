@@ -42,7 +42,7 @@ class Supervisor:
         self._saved = self._saving = read_meta(db, self._key)
         self._progress = msgspec.json.decode(self._saved, type=_Progress) if self._saved else _Progress(age())
         self.drift: DriftWatch | None = None
-        # Whether the live version has changed since the start, so that a drift alarm from before is void.
+        # Whether the live version has changed since drift was last measured, so that an alarm from before is void.
         self.has_new_version = False
         self._ending: asyncio.Task[None] | None = None
         self._retraining: asyncio.Task[None] | None = None
@@ -56,12 +56,18 @@ class Supervisor:
             if progress.trial != keeper.state.trial:
                 progress.trial, progress.trial_began, progress.figures = keeper.state.trial, self._age(), Comparison()
             slot.trial.so_far = progress.figures
-        if slot.live and (
-            drift is None or drift.version.label != slot.live.label or drift.config is not keeper.config.drift
-        ):
-            self.has_new_version |= drift is not None and drift.version.label != slot.live.label
+        if slot.live and not (drift and drift.follows(slot, keeper.config.drift)):
+            if drift:
+                is_unjudged = self.has_new_version and drift.indexes is None
+                self.has_new_version = is_unjudged or drift.label != slot.live.label
             self.drift = DriftWatch(slot, slot.live, keeper.config.drift, self._age())
         slot.is_watched = bool(self.drift and self.drift.columns)
+
+    def retire(self) -> None:
+        self.keeper.is_retired = True
+        self.fetching.stop()
+        if self._retraining:
+            self._retraining.cancel()
 
     def judge(self) -> None:
         """In shadow, a version that waits for a person is left for that person to judge, unless it costs time."""
@@ -82,7 +88,7 @@ class Supervisor:
             wait = state.promote_after if state.candidate else rules.probation
             if wait is not None and age - self._progress.trial_began >= wait and trial.so_far.rows >= rules.min_rows:
                 self._end_trial(lambda now: self._passed(now) if now.trial == state.trial else now)
-        if not state.candidate and not keeper.verdict and self._is_retraining_due(age):
+        if not keeper.slot.trial and not keeper.verdict and self._is_retraining_due(age):
             self._retraining = self._spawn(self._retrain())
 
     def write(self, engine: Engine, age: int) -> None:

@@ -3,12 +3,13 @@
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
 RUN_SECONDS = 2.0
-_runs: dict[int, tuple[float, Any]] = {}
+# For each run: the clock of its thread, the deadline by that clock, and its options.
+_runs: dict[int, tuple[int, float, Any]] = {}
 _has_runs = threading.Event()
 
 
@@ -16,7 +17,9 @@ _has_runs = threading.Event()
 def watched(options: Any) -> Iterator[None]:
     """`options` are the run's RunOptions. onnxruntime looks at their `terminate` between two operators."""
     _start()
-    _runs[id(options)] = (time.monotonic() + RUN_SECONDS, options)
+    # The processor's time, so that a box that is busy or suspended is not held against the model.
+    clock = time.pthread_getcpuclockid(threading.get_ident())
+    _runs[id(options)] = (clock, time.clock_gettime(clock) + RUN_SECONDS, options)
     _has_runs.set()
     try:
         yield
@@ -33,6 +36,7 @@ def _watch() -> None:
     while _has_runs.wait():
         _has_runs.clear()
         time.sleep(RUN_SECONDS / 8)
-        for deadline, options in list(_runs.values()):
-            options.terminate |= time.monotonic() > deadline
+        for clock, deadline, options in list(_runs.values()):
+            with suppress(OSError):  # its thread has just ended
+                options.terminate |= time.clock_gettime(clock) > deadline
             _has_runs.set()

@@ -31,10 +31,8 @@ model = "m"
 """
 
 
-def _onnx(nodes, width=1, **constants):
-    ports = [
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, w])] for name, w in (("X", width), ("Y", 1))
-    ]
+def _onnx(nodes, width=1, gives=1, kind=TensorProto.FLOAT, **constants):
+    ports = [[helper.make_tensor_value_info(name, kind, [None, w])] for name, w in (("X", width), ("Y", gives))]
     values = [numpy_helper.from_array(np.array(value), name) for name, value in constants.items()]
     graph = helper.make_graph(nodes, "test", *ports, values)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8).SerializeToString()
@@ -42,6 +40,16 @@ def _onnx(nodes, width=1, **constants):
 
 def times(factor, width=1):
     return _onnx([helper.make_node("MatMul", ["X", "W"], ["Y"])], width, W=np.full((width, 1), factor, np.float32))
+
+
+def in_double_precision():
+    return _onnx([helper.make_node("Identity", ["X"], ["Y"])], kind=TensorProto.DOUBLE)
+
+
+def with_a_second_output(operator):
+    """It gives `x`, and what the operator makes of it."""
+    nodes = [helper.make_node(operator, ["X"], ["Z"]), helper.make_node("Concat", ["X", "Z"], ["Y"], axis=1)]
+    return _onnx(nodes, gives=2)
 
 
 def failing_from_10():

@@ -4,7 +4,7 @@ import random
 
 from gateway.bundles.format import read_bundle
 from hil.harness import wait_until
-from tests.lifecycle.support import alarms, state
+from tests.lifecycle.support import alarms, bundle, launched, push, state, times
 
 SITE = """
 [streams.s]
@@ -67,3 +67,21 @@ def test_a_training_that_fails_is_reported_and_changes_nothing(start):
     gateway = start(SITE % 'retrain = { every = "1s" }')
     wait_until(lambda: "retraining failed: there are 0 rows" in gateway.log, seconds=150)
     assert state(gateway)["history"] == []
+
+
+def test_it_waits_for_the_end_of_a_probation(site):
+    gateway = launched(site(SITE % ""))
+    push(gateway, bundle(times(2), 2))
+    gateway.file.write_text(gateway.file.read_text().replace("updates =", 'retrain = { every = "1s" }\nupdates ='))
+    assert gateway.request("/v1/reload", {})[0] == 200
+    began = state(gateway)["comparison"]["seconds"]
+    wait_until(lambda: state(gateway)["comparison"]["seconds"] > began + 2)
+    assert state(gateway)["retraining"] is None
+
+
+def test_a_folder_that_cannot_be_used_fails_the_training_and_not_the_gateway(site):
+    gateway = site(SITE % 'retrain = { every = "1s" }')
+    (gateway.data_dir / "models" / "m" / "retrained").mkdir(parents=True)
+    gateway.start()
+    wait_until(lambda: "retraining failed" in gateway.log or gateway.process.poll(), seconds=150)
+    assert feed(gateway, 0, 1)

@@ -60,6 +60,7 @@ def test_rows_give_statistics_and_their_answers_catch_a_faulty_export(model, tmp
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
+        (("promote", "m", "--canary", "50"), "a share between 0 and 1"),
         (("pack", "m.onnx"), "cannot be a model's name"),
         (("pack", "m", "m.onnx"), "Give --inputs and --outputs"),
         ((*PACK, "-o", "m.onnx"), "exists, and is not a bundle"),
@@ -76,3 +77,22 @@ def test_mistakes(model, tmp_path, arguments, words):
     (tmp_path / "picky.onnx").write_bytes(failing_from_10())
     assert words in model(*arguments)
     assert not (tmp_path / "m.bundle").exists()
+
+
+def test_a_bundle_that_is_signed_anew_gets_a_higher_version(model, tmp_path):
+    model(*PACK, "--version", "7", "-o", "theirs.bundle")
+    model("pack", "m", "theirs.bundle")
+    assert manifest(tmp_path).version == 8
+
+
+def test_rows_with_gaps_count_in_the_statistics_and_are_no_test_rows(model, tmp_path):
+    (tmp_path / "gaps.csv").write_text("x,y\n,0\n1,2\n,\n2,\n3,6\n")
+    model(*PACK, "--rows", "gaps.csv")
+    found = manifest(tmp_path)
+    assert ([test.outputs["y"] for test in found.tests], found.statistics["x"].count) == ([2, 6], 4)
+
+
+def test_a_choice_of_outputs_is_shown_as_an_option(model, tmp_path):
+    (tmp_path / "m.onnx").write_bytes(support.with_a_second_output("Neg"))
+    assert "--outputs 'y=Y[1]'" in model(*PACK)
+    assert "wrote" in model(*PACK[:-1], "y=Y[1]")

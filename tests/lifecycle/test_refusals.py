@@ -3,6 +3,7 @@
 import io
 import random
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import msgspec
@@ -12,7 +13,8 @@ import pytest
 from gateway.bundles import keys
 from gateway.bundles.format import Bundle, Refusal, read_bundle
 from hil.fuzz.inputs import mutated
-from hil.harness import Gateway
+from hil.harness import Gateway, wait_until
+from tests.lifecycle import support
 from tests.lifecycle.support import bundle, greedy, launched, looping, push, scores, signed, site, state, times, untried
 
 LIMITS = 'limits = { model_size = "1MB", model_check_time = "2s", model_check_memory = "200MB" }'
@@ -117,3 +119,16 @@ def test_no_damage_gives_another_model():
         except Refusal:
             refused += 1
     assert refused > 2_500
+
+
+def test_only_the_bytes_that_were_checked_go_live(site):
+    gateway = support.launched(site(support.site()))
+    spool, good = gateway.data_dir / "models" / "m" / "incoming", support.signed(gateway, bundle(times(2), 2))
+    unsigned = bundle(times(3), 3).to_bytes()
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(push, gateway, unsigned)
+        # As a keeper might that a reload has replaced, and that still had a bundle waiting.
+        wait_until(lambda: answer.done() or (spool.exists() and spool.stat().st_size))
+        spool.write_bytes(good)
+        assert isinstance(answer.result(), str)
+    assert scores(gateway, 1) == [1]

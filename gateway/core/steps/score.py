@@ -14,6 +14,8 @@ from gateway.scoring.slot import Comparison, Slot, Trial, Version
 from gateway.sql.procedure import RowSql
 
 VERSION_COLUMN = "_model_version"
+# Sums of larger answers could overflow, and then could not be saved.
+_LARGEST_COMPARED = 1e250
 
 
 class _Answers:
@@ -26,13 +28,23 @@ class _Answers:
         try:
             outputs = self._score(frame)
         except EventError as error:
-            self.has_hung = isinstance(error, ModelHung)
+            # Many rows may take long together, and none of them alone.
+            self.has_hung = isinstance(error, ModelHung) and len(frame) == 1
             rows = [self._score_one(frame.take([at]), at, str(error)) for at in range(len(frame))]
             outputs = {name: [row[name] for row in rows] for name in slot.outputs}
         self.seconds = time.thread_time() - began
         # Not `plus`, whose frames share what they have converted, by name.
         self.frame = Frame(frame.columns | outputs)
-        self.is_answered = [any(value is not None for value in row) for row in self.frame.rows(list(slot.outputs))]
+        self.rows = list(self.frame.rows(list(slot.outputs)))
+        self.is_answered = [row.count(None) < len(row) for row in self.rows]
+
+    def falls_short(self, other: "_Answers") -> list[bool]:
+        """For each row, whether it failed, or left an output NULL that the other filled."""
+        return [
+            at in self.errors
+            or (None in own and any(a is None and b is not None for a, b in zip(own, its, strict=True)))
+            for at, (own, its) in enumerate(zip(self.rows, other.rows, strict=True))
+        ]
 
     def _score(self, frame: Frame) -> dict[str, Column]:
         if self._version is None:
@@ -83,13 +95,11 @@ class Score(Step):
         new, old = _Answers(self._slot, trial.new, frame), _Answers(self._slot, trial.old, frame)
         trial.is_stopped = trial.has_hung = new.has_hung
         trial.last_error = next(reversed(new.errors.values()), trial.last_error)
-        chosen = [
-            new if is_its_turn and (new.is_answered[at] or not (old.is_answered[at] or at in new.errors)) else old
-            for at, is_its_turn in enumerate(self._turns(frame, trial.share))
-        ]
+        is_short, turns = new.falls_short(old), self._turns(frame, trial.share)
+        chosen = [new if is_its_turn and not is_short[at] else old for at, is_its_turn in enumerate(turns)]
         for at in (at for at in old.errors if chosen[at] is old):
             raise EventError(old.errors[at])
-        effects.comparisons.append((trial, self._compared(trial, new, old)))
+        effects.comparisons.append((trial, self._compared(trial, new, old, is_short)))
         if chosen.count(chosen[0]) == len(chosen):
             frame = chosen[0].frame
         else:
@@ -106,11 +116,9 @@ class Score(Step):
         # CRC-32 alone would put keys that differ in their last digit in a pattern.
         return [zlib.crc32(repr(key).encode()) * 2654435761 % 2**32 < share * 2**32 for key in frame.rows(self._key)]
 
-    def _compared(self, trial: Trial, new: _Answers, old: _Answers) -> Comparison:
+    def _compared(self, trial: Trial, new: _Answers, old: _Answers, is_short: list[bool]) -> Comparison:
         rows, pairs = len(new.frame), list(zip(new.is_answered, old.is_answered, strict=True))
-        errors = sum(
-            not own and (other or at in new.errors) and at not in old.errors for at, (own, other) in enumerate(pairs)
-        )
+        errors = sum(each and at not in old.errors for at, each in enumerate(is_short))
         is_slow = new.seconds * 1e6 > trial.latency_limit * rows
         found = Comparison(rows, errors, 1, is_slow, new.seconds, old.seconds)
         both = [at for at, pair in enumerate(pairs) if all(pair)]
@@ -120,7 +128,7 @@ class Score(Step):
             found.both_alarms = sum(map(min, own, other))
         if name := next((name for name, kind in self._slot.outputs.items() if kind != "text"), None):
             for one, another in zip(new.frame.values(name), old.frame.values(name), strict=True):
-                if one is not None and another is not None:
+                if one is not None and another is not None and abs(one) + abs(another) < _LARGEST_COMPARED:
                     found.compared, found.difference = found.compared + 1, found.difference + abs(one - another)
                     found.new_total, found.old_total = found.new_total + one, found.old_total + another
         return found
