@@ -9,7 +9,6 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from gateway.errors import GatewayError
 from gateway.training.rows import Rows, count
 from gateway.training.splits import groups_of
 
@@ -98,8 +97,6 @@ class Detector:
 
 def fit_detector(rows: Rows, channels: Sequence[str], key: str | None) -> Detector:
     values = np.column_stack([rows[name] for name in channels])
-    for name in (name for name, column in zip(channels, values.T, strict=True) if np.isnan(column).all()):
-        raise GatewayError(f"`{name}` is NULL in every row\n  Leave it out of `inputs`.")
     groups = groups_of(rows[key]) if key else {}
     groups = {machine: places for machine, places in groups.items() if len(places) >= LEAST_ROWS_FOR_BASELINE}
     for places in groups.values() or [np.arange(len(values))]:

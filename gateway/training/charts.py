@@ -34,7 +34,7 @@ class Axis:
     def _shown(self, value: float, step: float) -> str:
         if self._kind != "time":
             return f"{value * 100:.6g}%" if self._kind == "share" else f"{value:,.7g}"
-        form = "%Y-%m-%d" if step >= DAY else "%m-%d %H:%M" if step >= 60 * SECOND else "%H:%M:%S"
+        form = "%Y-%m-%d" if step >= DAY else "%d %b %H:%M" if step >= 60 * SECOND else "%H:%M:%S"
         return (datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=value)).strftime(form)
 
 

@@ -45,7 +45,9 @@ class Evaluation:
         """What a reader should know before trusting the figures."""
         notes = [] if self.summary["has_labels"] else ["There is no label, so every row is taken to be healthy."]
         if seen := self.summary["rows_in_training_period"]:
-            notes.append(f"{seen:,} of the rows are from the period that it was trained on. --rows can leave them out.")
+            notes.append(
+                f"{seen:,} of the rows lie between the first and last times of its training, so it may know them."
+            )
         return notes
 
 

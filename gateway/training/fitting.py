@@ -35,6 +35,8 @@ class Recipe:
     accepts_nan: bool
 
     def fit(self, rows: Rows) -> Fitted:
+        for name in (name for name in self.features if np.isnan(rows[name]).all()):
+            raise GatewayError(f"`{name}` is NULL in every row that it would learn from\n  Leave it out of `inputs`.")
         spread = np.linspace(0, count(rows) - 1, min(count(rows), _ROWS_COMPARED)).astype(int)
         compared = take(rows, spread)
         fitted, expected = (self._detector if self.train.task == "anomaly" else self._trees)(rows, compared)

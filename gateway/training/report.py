@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gateway.times import format_time
 from gateway.training import wording
 from gateway.training.charts import Axis, Chart, figure
 from gateway.training.evaluate import Evaluation
@@ -37,6 +38,7 @@ path { fill: none; stroke: currentColor; stroke-linecap: round; stroke-linejoin:
 .spans { stroke-width: 2.2; opacity: .8 } .dots { stroke-width: 3.5; opacity: .5 }
 .bars { stroke-width: 8; stroke-linecap: butt } .legend { min-height: 19px } .legend span { margin-right: 14px }
 i { display: inline-block; width: 10px; height: 10px; margin-right: 5px; border-radius: 5px; background: currentColor }
+i.mark { width: 18px; height: 0; margin-bottom: 3px; border-top: 2px dashed; border-radius: 0; background: none }
 table { border-collapse: collapse; margin: 10px 0; font-variant-numeric: tabular-nums; white-space: nowrap }
 td, th { padding: 5px 12px; text-align: right; border: 1px solid var(--grid) } th { font-weight: 500 }
 td { background: color-mix(in srgb, currentColor var(--share), transparent) }
@@ -79,7 +81,8 @@ def _figures(evaluation: Evaluation) -> Iterator[str]:
 
 
 def _time_axis(times: NDArray[np.int64]) -> Axis:
-    return Axis("Time (UTC)", times.min(), times.max(), "time")
+    first, last = (str(format_time(int(each)))[:10] for each in (times.min(), times.max()))
+    return Axis(f"Time (UTC), {first}{f' to {last}' * (last != first)}", times.min(), times.max(), "time")
 
 
 def _slices(axis: Axis, times: NDArray[np.int64], values: Floats, most: int) -> Iterator[tuple[float, Floats]]:
@@ -146,7 +149,7 @@ def _thresholds(truth: Flags, scores: Floats, threshold: float) -> str:
 
 def _confusion(classes: list[Any], matrix: list[list[int]]) -> str:
     heads = [f"<th>{escape(str(each)[:_LONGEST_NAME])}</th>" for each in classes]
-    lines = [f"<table><tr><th></th>{''.join(heads)}</tr>"]
+    lines = [f"<table><tr><th>label \\ answer</th>{''.join(heads)}</tr>"]
     for own, (head, line) in enumerate(zip(heads, matrix, strict=True)):
         cells = (
             f'<td class="{"first" if place == own else "second"}" style="--share:{0.5 * rows / sum(line):.0%}">'

@@ -62,10 +62,7 @@ def test_it_measures_the_scores_that_the_pipeline_gives(model, command):
         assert (found["rows"], found["rows_in_training_period"]) == (200, 0)
         assert found["metrics"]["f1"] == pytest.approx(reference.f1_score(truth, np.array(scores) > at))
         assert found["metrics"]["roc_auc"] == pytest.approx(reference.roc_auc_score(truth, scores))
-    assert (
-        "400 of the rows are from the period that it was trained on"
-        in command("model", "evaluate", "health", *FILES).out
-    )
+    assert "400 of the rows lie between" in command("model", "evaluate", "health", *FILES).out
 
 
 HOSTILE = "CASE WHEN a > 50 THEN '<script>x</script>' WHEN b > 5 THEN '<img src=x>' ELSE '&' END"

@@ -135,3 +135,22 @@ def test_with_no_hot_rows_it_says_so(command):
     result = command("model", "train", "health")
     assert result.status == 1 and "--input" in result.err
     assert "uses that model: health" in command("model", "train", "m").err
+
+
+SHAPES = {
+    "tumbling": ("SELECT machine, avg(a) AS a FROM readings GROUP BY machine, tumble(ts, INTERVAL '2' SECOND)", 200),
+    "current": ("SELECT machine, avg(a) AS a FROM readings GROUP BY machine", 400),
+    "joined": ("SELECT machine, a * factor AS a FROM readings JOIN factors", 800),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_any_shape_of_pipeline_is_trained_from_either_source(site, model, shape):
+    table = '[tables.factors]\ncolumns = "factor INTEGER PRIMARY KEY"\n'
+    gateway = site(plant(ANOMALY, 'inputs = ["a"]', sql=SHAPES[shape][0]) + table)
+    (factors := gateway.folder / "factors.csv").write_text("factor\n1\n2\n")
+    assert gateway.start().cli("table", "load", "factors", factors).returncode == 0
+    gateway.post("readings", healthy(200))
+    stored, replayed = (model("train", "health", "-c", gateway.folder / "gateway.toml", *o) for o in ([], ["--replay"]))
+    # A replay closes the windows that are still open.
+    assert replayed["rows"] == SHAPES[shape][1] == stored["rows"] + 2 * (shape == "tumbling")

@@ -11,6 +11,7 @@ from gateway.training.splits import held_out
 from tests.training.support import FILES, START, answers, bundle_in, plant, write_rows, write_site
 
 ALGORITHMS = ["forest", "boosting"]
+NULLABLE = 'inputs = ["a", "b"]\naccepts_nan = true'
 THREE_WAYS = "CASE WHEN a < -0.5 THEN 'low' WHEN a > 0.5 THEN 'high' ELSE 'usual' END"
 
 
@@ -122,6 +123,7 @@ def test_a_regressor_must_beat_the_mean_and_match_the_live_one(rmse, r2, is_acce
         (plant(trees("regressor", "a"), 'inputs = ["a"]\noutputs = ["x", "y"]'), [], 2, "one number"),
         (plant(trees("regressor", "a"), ""), [], 2, "`inputs`"),
         (plant('task = "regressor"'), [], 2, "needs a `label`"),
+        (plant(trees("regressor", "a"), NULLABLE, sql="SELECT a, NULL AS b FROM readings"), [], 1, "NULL in every row"),
         (plant('task = "anomaly"'), ["--output", "nowhere/m.bundle"], 1, "cannot write"),
         (plant('task = "anomaly"') + "[limits]\nmodel_size = 100", [], 1, "limits.model_size"),
     ],
