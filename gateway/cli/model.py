@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from gateway.cli.model_training import evaluate, train
 from gateway.cli.model_push import push
+from gateway.cli.model_training import evaluate, train
 from gateway.cli.operations import Name, ask, in_path, report
 from gateway.cli.options import AsJson, ConfigFile
 from gateway.errors import GatewayError
