@@ -123,7 +123,7 @@ class _Bench:
     def recover(self, before: Stand, after: Stand, is_answered: bool) -> Stand:
         found = self._shown(self._gateway.start())
         if found == before.shown and is_answered:
-            raise _Forgotten(f"version {after.candidate or after.live} had been answered for, and is forgotten")
+            raise _Forgotten("the step had been answered, and is forgotten")
         require(found in (before.shown, after.shown), f"its state is {found}, not {before.shown} or {after.shown}")
         self.stand = after if found == after.shown else before
         self.readings.audit(self._gateway, self.stand.highest)

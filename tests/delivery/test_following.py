@@ -106,3 +106,15 @@ def test_a_brokers_refusals_are_told(site, owner, mosquitto, tmp_path):
     assert f"{urls[0]}: refused: the broker does not take it: Not authorized" in done.stdout
     assert f"{urls[1]}: refused: it is too large for the broker, which takes packets of up to 200" in done.stdout
     says(launched(site(owner.site(f'url = "{urls[0]}"'))), "the broker refuses its status: Not authorized")
+
+
+def test_a_model_that_is_removed_is_no_longer_followed(site, owner, mosquitto):
+    broker = mosquitto()
+    keys = f'url = "mqtt://127.0.0.1:{broker.port}/m"\nclient_id = "box"'
+    gateway = launched(site(owner.site(keys)))
+    says(gateway, "following")
+    reload(gateway, owner.site(keys + '\nprobation = "1m"'))
+    reports(broker, "m/status/+", live=1)
+    assert broker.log.count(" as box ") == 1
+    reload(gateway, owner.site().partition("[models.m]")[0])
+    wait_until(lambda: "Client box disconnected" in broker.log)
