@@ -16,6 +16,7 @@ from gateway.bundles.shelf import Shelf, Stage, State
 from gateway.core.site import Site
 from gateway.errors import GatewayError
 from gateway.lifecycle import changes
+from gateway.lifecycle.deaths import DEATHS_ALLOWED, open_note
 from gateway.lifecycle.processes import checked
 from gateway.scoring.model import Model
 from gateway.scoring.slot import Needs, Trial, Version, misfit
@@ -209,11 +210,15 @@ class Keeper:
         if state.trial != self.state.trial:
             self.verdict = None
         self.state, self._loaded, limit = state, loaded, self.config.updates.max_latency
+        deaths = 0
         if not state.candidate and not state.is_on_probation:
             self._trial = None
         elif self._trial is None or self._trial[0] != state.trial:
             new, old = (state.candidate, state.live) if state.candidate else (state.live, state.earlier[-1])
             self._trial = (state.trial, Trial(loaded[new or ""], loaded[old] if old else None, 0, limit))
+            self._trial[1].note, deaths = open_note(self.shelf.folder / "running", state.trial)
         if self._trial:
             self._trial[1].share, self._trial[1].latency_limit = state.share if state.candidate else 1, limit
         slot.trial = self._trial and self._trial[1]
+        if deaths >= DEATHS_ALLOWED:
+            self.stop_trial(f"the gateway died {deaths} times in a row while it ran")

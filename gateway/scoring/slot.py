@@ -1,6 +1,7 @@
 """The place in a pipeline where one version of a model or another scores."""
 
 from dataclasses import dataclass, field
+from mmap import mmap
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -69,6 +70,8 @@ class Trial:
     has_hung: bool = False
     # Only the old version is called from now on.
     is_stopped: bool = False
+    # Its first byte is set while the new version runs, for the next start to see.
+    note: mmap | bytearray = field(default_factory=lambda: bytearray(1))
 
 
 @dataclass(eq=False)

@@ -10,6 +10,7 @@ from hil.harness import wait_until
 from tests.lifecycle import support
 from tests.lifecycle.support import act, alarms, bundle, failing_from_10, launched, looping, push, scores, state, times
 from tests.mqtt.helpers import crash
+from tests.mqtt.raw import RawClient
 
 
 @pytest.fixture
@@ -181,6 +182,20 @@ def test_a_version_that_hangs_on_one_row_is_stopped(running, query):
     assert scores(gateway, 1, 2.0**50, 3) == [1, 2.0**50, 3]
     assert "ran for more than 2 s" in wait_until(lambda: state(gateway)["trouble"])
     assert (state(gateway)["live"], state(gateway)["trial"]) == ("1", None)
+
+
+def test_a_version_in_which_the_gateway_keeps_dying_is_taken_back(running):
+    gateway = running()
+    push(gateway, bundle(looping(), 2), "?stage=shadow")
+    for _ in range(2):
+        assert state(gateway)["candidate"] == "2"
+        device = RawClient(gateway.mqtt_port).connect()
+        device.publish("in", '{"x": 1e15}', qos=0)
+        wait_until(lambda: (gateway.data_dir / "models" / "m" / "running").read_bytes()[0], "it to be running")
+        crash(gateway)
+        device.close()
+    assert scores(gateway, 1e15) == [pytest.approx(1e15)]
+    assert "died 2 times in a row" in wait_until(lambda: state(gateway)["trouble"])
 
 
 def test_a_good_version_goes_from_shadow_through_probation_by_itself(running):

@@ -92,7 +92,10 @@ class Score(Step):
 
     def _try_both(self, trial: Trial, frame: Frame, effects: Effects) -> tuple[Frame, int]:
         """The old version answers wherever the new one should and cannot, so a bad update costs no event."""
-        new, old = _Answers(self._slot, trial.new, frame), _Answers(self._slot, trial.old, frame)
+        trial.note[0] = 1
+        new = _Answers(self._slot, trial.new, frame)
+        trial.note[0] = 0
+        old = _Answers(self._slot, trial.old, frame)
         trial.is_stopped = trial.has_hung = new.has_hung
         trial.last_error = next(reversed(new.errors.values()), trial.last_error)
         is_short, turns = new.falls_short(old), self._turns(frame, trial.share)
