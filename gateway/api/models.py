@@ -51,14 +51,15 @@ class ModelRoutes:
             raise ConfigError(f"the query is not what this route takes: {error}") from None
         if wanted.canary and wanted.stage in ("shadow", "live"):
             raise ConfigError(f"`canary` cannot go with the stage {wanted.stage}")
+        origin = f"a push from {request.remote}"
         async with self._uploads:
             try:
                 content = None if (request.content_length or 0) > limit else await _read(request, limit)
             except (TimeoutError, ConnectionError):
                 return error_reply(408, "the bundle stopped coming")
             if content is None:
-                return error_reply(413, f"refused: {too_large(limit)}")
-            is_new = await keeper.offer(content, f"a push from {request.remote}", wanted.stage, wanted.canary)
+                return error_reply(413, str(keeper.refused(origin, too_large(limit))))
+            is_new = await keeper.offer(content, origin, wanted.stage, wanted.canary)
         return json_reply(supervisor.status() | {"changed": is_new})
 
     async def _promote(self, request: web.Request) -> web.Response:

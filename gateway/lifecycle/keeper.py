@@ -87,10 +87,14 @@ class Keeper:
                     (Version(label, model, bundle.manifest), digest, content),
                 )
         except Refusal as refusal:
-            self.refusals, self.last_refusal = self.refusals + 1, f"from {origin}: {refusal}"
-            log.warning("model %s: refused a bundle %s", self.name, " ".join(self.last_refusal.split()))
-            raise Refusal(f"refused: {refusal}") from None
+            raise self.refused(origin, str(refusal)) from None
         return True
+
+    def refused(self, origin: str, reason: str) -> Refusal:
+        """Counts and logs it."""
+        self.refusals, self.last_refusal = self.refusals + 1, f"from {origin}: {reason}"
+        log.warning("model %s: refused a bundle %s", self.name, " ".join(self.last_refusal.split()))
+        return Refusal(f"refused: {reason}")
 
     async def change(self, step: Step, new: tuple[Version, str, bytes] | None = None) -> None:
         """If it raises, nothing has changed. It finishes even if the waiting is cancelled."""

@@ -11,6 +11,7 @@ import msgspec
 
 from gateway.bundles.checker import Request, Verdict
 from gateway.bundles.format import Refusal
+from gateway.errors import GatewayError
 
 # The limit is on the processor's time, of which a busy box gives it little. This is for one that gets stuck otherwise.
 _WAIT_PER_SECOND_OF_WORK = 30
@@ -36,13 +37,15 @@ async def run_module(arguments: list[str], seconds: float, given: bytes = b"") -
 
 
 async def checked(request: Request) -> Verdict:
-    """Raises Refusal."""
+    """Raises Refusal, or GatewayError if the fault is the box's."""
     too_slow = f"checking it took over limits.model_check_time, {request.seconds_limit} s; it may never finish"
     seconds = request.seconds_limit * _WAIT_PER_SECOND_OF_WORK
     try:
         status, output, complaint = await run_module(["gateway.bundles.checker"], seconds, msgspec.json.encode(request))
     except TimeoutError:
-        raise Refusal(too_slow) from None
+        raise GatewayError(f"the box was too busy to check it within {seconds} s") from None
+    if -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT):
+        raise GatewayError("the process that checked it was killed, perhaps because the box is short of memory")
     if status == -signal.SIGXCPU:
         raise Refusal(too_slow)
     if status:

@@ -31,9 +31,9 @@ log = logging.getLogger(__name__)
 
 MOST_REDIRECTS = 5
 LONGEST_RETRY_AFTER_SECONDS = 3_600
-_REDIRECTS = (301, 302, 303, 307, 308)
+REDIRECTS = (301, 302, 303, 307, 308)
 _BYTES_KEPT_OF_TOO_MANY = 1_024
-_REMEDIES = {401: "; check the credentials", 403: "; check the credentials", 404: "; check `url`"}
+REMEDIES = {401: "; check the credentials", 403: "; check the credentials", 404: "; check `url`"}
 
 
 class _Failed(Exception):
@@ -124,14 +124,14 @@ class HttpSource(PolledSource):
             return str(error)
         # A ValueError is a redirect to something that is no address.
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError) as error:
-            return _in_words(error)
+            return in_words(error)
         return None
 
     async def _fetch(self, session: aiohttp.ClientSession) -> None:
         url = self._url
         for _ in range(MOST_REDIRECTS + 1):
             async with session.get(url, headers=self._login.headers, allow_redirects=False) as response:
-                if response.status not in _REDIRECTS or "Location" not in response.headers:
+                if response.status not in REDIRECTS or "Location" not in response.headers:
                     await self._take(response)
                     return
                 url = url.join(URL(response.headers["Location"]))
@@ -158,8 +158,8 @@ class HttpSource(PolledSource):
         problem = f"HTTP {response.status}"
         with suppress(ValueError):
             problem += f" {HTTPStatus(response.status).phrase}"
-        problem += _REMEDIES.get(response.status, "")
-        if seconds := _seconds_to_wait(response.headers.get("Retry-After", "")):
+        problem += REMEDIES.get(response.status, "")
+        if seconds := seconds_to_wait(response.headers.get("Retry-After", "")):
             self._not_before = time.monotonic() + seconds
             problem += f"; waiting {seconds:g} s, as it asks"
         if response.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
@@ -181,7 +181,7 @@ class HttpSource(PolledSource):
             self.set_health(self.name, problem)
 
 
-def _seconds_to_wait(retry_after: str) -> float:
+def seconds_to_wait(retry_after: str) -> float:
     try:
         date = parsedate_tz(retry_after)
         seconds = round(mktime_tz(date) - time.time()) if date else int(retry_after)
@@ -190,7 +190,7 @@ def _seconds_to_wait(retry_after: str) -> float:
     return max(0, min(seconds, LONGEST_RETRY_AFTER_SECONDS))
 
 
-def _in_words(error: Exception) -> str:
+def in_words(error: Exception) -> str:
     """aiohttp's own messages quote the whole address."""
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         return f"its certificate is not trusted: {getattr(error.certificate_error, 'verify_message', '')}"

@@ -24,7 +24,7 @@ class Running(NamedTuple):
     broker_pid: int | None = None
 
 
-def _site(model: Path, broker_port: int | None = None) -> str:
+def reference_site(model: Path, broker_port: int | None = None) -> str:
     channels = range(CHANNELS)
     fields = ", ".join(f'v{at} = "float"' for at in channels)
     features = ", ".join(
@@ -59,14 +59,17 @@ publish = "bench/out/{{device}}"
 
 @contextmanager
 def _gateway(folder: Path, model: Path, env: dict[str, str]) -> Iterator[Running]:
-    with Gateway(folder, _site(model), env) as gateway:
+    with Gateway(folder, reference_site(model), env) as gateway:
         assert gateway.process
         yield Running(gateway.mqtt_port, gateway.process.pid)
 
 
 @contextmanager
 def _gateway_via_broker(folder: Path, model: Path, env: dict[str, str]) -> Iterator[Running]:
-    with Mosquitto(folder, _BROKER_SETTINGS) as broker, Gateway(folder, _site(model, broker.port), env) as gateway:
+    with (
+        Mosquitto(folder, _BROKER_SETTINGS) as broker,
+        Gateway(folder, reference_site(model, broker.port), env) as gateway,
+    ):
         assert gateway.process and broker.process
         wait_until(lambda: gateway.status()["sources"]["plant"]["connected"], "the gateway to subscribe")
         yield Running(broker.port, gateway.process.pid, broker.process.pid)

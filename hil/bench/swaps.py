@@ -22,8 +22,8 @@ from gateway.bundles import keys
 from gateway.bundles.make import make_bundle
 from gateway.scoring.model import Model
 from hil.bench.load import Load, Outcome
-from hil.bench.sides import _site
-from hil.bench.workload import FEATURES, Workload, _features, _simulate
+from hil.bench.sides import reference_site
+from hil.bench.workload import FEATURES, Workload, features_of, simulate
 from hil.failure import Failure, require
 from hil.harness import Gateway
 
@@ -71,7 +71,7 @@ def main() -> None:
         (key := Path(name) / "owner.key").write_bytes(keys.new_private_key())
         workload = Workload(Path(name), round(options.rate * options.seconds))
         bundles = _bundles(workload.model, options.swaps, key)
-        site = f'{_site(workload.model)}\n[models.trees.updates]\ntrusted_keys = "{keys.public_key(key)}"\n'
+        site = f'{reference_site(workload.model)}\n[models.trees.updates]\ntrusted_keys = "{keys.public_key(key)}"\n'
         site += f'probation = "{options.probation}"' if options.probation else ""
         load = _VersionedLoad(workload, options.rate, options.seconds)
         gc.disable()  # a pause of ours would count as the gateway's latency
@@ -109,7 +109,7 @@ def _bundles(file: Path, count: int, key: Path) -> list[bytes]:
     model, made = onnx.load(file), []
     (trees,) = (node for node in model.graph.node if node.op_type == "TreeEnsembleRegressor")
     base = next(each for each in trees.attribute if each.name == "base_values").floats
-    first, features = base[0], _features(_simulate(2, seed=3)).astype(np.float64)
+    first, features = base[0], features_of(simulate(2, seed=3)).astype(np.float64)
     rows = dict(zip(FEATURES, features.T, strict=True))
     for version in range(1, count + 1):
         base[0] = first + _STEP * version

@@ -9,8 +9,8 @@ from gateway.bundles import keys
 from hil.harness import wait_until
 from tests.lifecycle import support
 from tests.lifecycle.support import act, alarms, bundle, failing_from_10, launched, looping, push, scores, state, times
+from tests.mqtt import raw
 from tests.mqtt.helpers import crash
-from tests.mqtt.raw import RawClient
 
 
 @pytest.fixture
@@ -189,8 +189,8 @@ def test_a_version_in_which_the_gateway_keeps_dying_is_taken_back(running):
     push(gateway, bundle(looping(), 2), "?stage=shadow")
     for _ in range(2):
         assert state(gateway)["candidate"] == "2"
-        device = RawClient(gateway.mqtt_port).connect()
-        device.publish("in", '{"x": 1e15}', qos=0)
+        device = raw.RawClient(gateway.mqtt_port).connect()
+        device.send(raw.publish(raw.V5, "in", '{"x": 1e15}', qos=0))
         wait_until(lambda: (gateway.data_dir / "models" / "m" / "running").read_bytes()[0], "it to be running")
         crash(gateway)
         device.close()

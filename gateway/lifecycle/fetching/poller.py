@@ -20,7 +20,7 @@ from gateway.lifecycle.fetching.catalog import own_keys
 from gateway.lifecycle.fetching.receiver import Receiver, Trouble, in_a_line
 from gateway.lifecycle.fetching.s3 import object_address
 from gateway.lifecycle.keeper import Keeper
-from gateway.sources.http import _REDIRECTS, _REMEDIES, MOST_REDIRECTS, Login, _in_words, _seconds_to_wait
+from gateway.sources.http import MOST_REDIRECTS, REDIRECTS, REMEDIES, Login, in_words, seconds_to_wait
 from gateway.times import SECOND
 
 _JITTER = 0.1
@@ -101,7 +101,7 @@ class Poller:
             return in_a_line(error)
         # A ValueError is a redirect to something that is no address.
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError) as error:
-            return _in_words(error)
+            return in_words(error)
         return None
 
     async def _fetch(
@@ -115,7 +115,7 @@ class Poller:
                     return None
                 if response.status == HTTPStatus.OK:
                     return await _body(response, self._receiver.size_limit), _conditions(response)
-                if response.status not in _REDIRECTS or "Location" not in response.headers:
+                if response.status not in REDIRECTS or "Location" not in response.headers:
                     raise self._failure(response)
                 before, url = url, url.join(_as_written(response.headers["Location"]))
             # Stores of releases send their downloads to other hosts, which must not see the credentials.
@@ -131,10 +131,10 @@ class Poller:
             problem += f" {HTTPStatus(response.status).phrase}"
         if self._keys.way == "s3" and response.status in (HTTPStatus.MOVED_PERMANENTLY, HTTPStatus.BAD_REQUEST):
             problem += "; check `region`"
-        if seconds := _seconds_to_wait(response.headers.get("Retry-After", "")):
+        if seconds := seconds_to_wait(response.headers.get("Retry-After", "")):
             self._not_before = time.monotonic() + seconds
             problem += f"; waiting {seconds:g} s, as it asks"
-        return GatewayError(problem + _REMEDIES.get(response.status, ""))
+        return GatewayError(problem + REMEDIES.get(response.status, ""))
 
 
 def _as_written(address: str) -> URL:

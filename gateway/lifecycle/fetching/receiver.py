@@ -59,14 +59,10 @@ class Receiver:
             self.is_checking = False
 
     async def _offer(self, content: bytes | None) -> str | None:
-        keeper = self.keeper
-        if content is None:
-            reason = too_large(self.size_limit)
-            keeper.refusals, keeper.last_refusal = keeper.refusals + 1, f"from {self.shown}: {reason}"
-            log.warning("model %s: refused a bundle %s", keeper.name, keeper.last_refusal)
-            return reason
         try:
-            await keeper.offer(content, self.shown)
+            if content is None:
+                raise self.keeper.refused(self.shown, too_large(self.size_limit))
+            await self.keeper.offer(content, self.shown)
         except Refusal as refusal:
             return in_a_line(refusal).removeprefix("refused: ")
         return None

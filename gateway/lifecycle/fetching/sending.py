@@ -12,7 +12,7 @@ from gateway.bundles.format import Refusal
 from gateway.errors import GatewayError
 from gateway.lifecycle.fetching.fleet import Door, Topic
 from gateway.lifecycle.fetching.visit import Visit
-from gateway.sources.http import _in_words
+from gateway.sources.http import in_words
 from gateway.sources.mqtt.client import LeanClient
 from gateway.sources.mqtt.handshake import VersionChoice
 from gateway.sources.mqtt.link import Login
@@ -68,7 +68,7 @@ async def post(door: Door, model: str, content: bytes, query: dict[str, str], se
     except TimeoutError:
         raise GatewayError(f"no answer for {seconds:g} s; it may yet take the bundle, so push again to see") from None
     except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError) as error:
-        raise GatewayError(_in_words(error)) from None
+        raise GatewayError(in_words(error)) from None
     return _understood(response.status, bytes(body))
 
 
