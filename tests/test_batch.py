@@ -76,7 +76,7 @@ class Folder:
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(command, "_prepare_process", lambda: None)
+    monkeypatch.setattr(command, "prepare_process", lambda: None)
     (tmp_path / "scratch").mkdir()
     monkeypatch.setenv("TMPDIR", str(tmp_path / "scratch"))
     yield Folder(tmp_path)

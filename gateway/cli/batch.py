@@ -42,13 +42,13 @@ def batch(
         if argument.partition("=")[0] in (*site.pipelines, *BUILT_IN):
             raise ConfigError(f'"{argument}" is not an input', "Write --output before each output.")
     planned = plan_batch(site, inputs + (more_inputs or []), where, outputs, delay or [], warn)
-    _prepare_process()
+    prepare_process()
     with BatchReport(planned.recordings, any(each.is_log and not each.path for each in planned.outputs)) as report:
         run_batch(planned, report)
     report.summarise()
 
 
-def _prepare_process() -> None:
+def prepare_process() -> None:
     import gc
     import signal
 

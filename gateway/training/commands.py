@@ -11,7 +11,7 @@ from typing import Any
 
 from gateway.batch.run import Observer
 from gateway.bundles.writing import check_replaceable, next_version, signing_key, write_bundle
-from gateway.cli.batch import _prepare_process
+from gateway.cli.batch import prepare_process
 from gateway.cli.batch_report import BatchReport
 from gateway.cli.faults import warn
 from gateway.cli.output import Table, as_cell, print_json
@@ -43,7 +43,7 @@ def source_of(inputs: Sequence[str], where: str | None, delays: Sequence[str], m
 def run_train(
     config: Path | None, pipeline: str, source: Source, choices: Choices, writing: Writing, as_json: bool
 ) -> None:
-    _prepare_process()
+    prepare_process()
     settings = load_settings(config)
     training = Training(settings, pipeline, source, choices)
     name, path = training.name, settings.models[training.name].path
@@ -83,7 +83,7 @@ def run_train(
 def run_evaluate(
     config: Path | None, pipeline: str, source: Source, question: Question, report: Path | None, as_json: bool
 ) -> None:
-    _prepare_process()
+    prepare_process()
     if question.threshold is not None and not math.isfinite(question.threshold):
         raise ConfigError("--threshold must be a number")
     if report:

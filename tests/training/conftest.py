@@ -11,8 +11,8 @@ def command(tmp_path, monkeypatch, capsys):
     """Runs `gateway` in this process and in a folder of its own, so that scikit-learn is imported only once."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("gateway.cli.model_training._give_way", lambda: None)
-    monkeypatch.setattr("gateway.cli.batch._prepare_process", lambda: None)
-    monkeypatch.setattr("gateway.training.commands._prepare_process", lambda: None)
+    monkeypatch.setattr("gateway.cli.batch.prepare_process", lambda: None)
+    monkeypatch.setattr("gateway.training.commands.prepare_process", lambda: None)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
     def run(*arguments):
