@@ -1,8 +1,11 @@
 """Checks a bundle in a process of its own, which may hang or run out of memory at no cost to the daemon.
 
-It reads a `Request` from standard input, and writes a `Verdict` to standard output.
+For each line of standard input, a `Request`, it forks, and then writes a line with the `Verdict`. Importing takes ten
+times as long as checking, so updates that come close together share that.
 """
 
+import importlib
+import os
 import resource
 import statistics
 import sys
@@ -42,7 +45,8 @@ class Request(msgspec.Struct):
 class Verdict(msgspec.Struct):
     refusal: str | None = None
     digest: str = ""
-    microseconds_a_row: float = 0
+    # If the check gave no verdict: its exit status, or the signal that ended it, negated.
+    death: int = 0
 
 
 def check(request: Request) -> Verdict:
@@ -69,7 +73,7 @@ def check(request: Request) -> Verdict:
         raise Refusal(
             f"it takes {taken / 1e3:,.2f} ms for a row, and `max_latency` is {request.latency_limit / 1e3:g} ms"
         )
-    return Verdict(None, bundle.digest, taken)
+    return Verdict(digest=bundle.digest)
 
 
 def _loaded(bundle: Bundle) -> Model:
@@ -96,24 +100,47 @@ def _limit(limits: Mapping[int, int]) -> None:
         resource.setrlimit(kind, (value if most == resource.RLIM_INFINITY else min(value, most), most))
 
 
-def main() -> None:
-    request = msgspec.json.decode(sys.stdin.buffer.read(), type=Request)
+def _check_within_limits(request: Request) -> Verdict:
     in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     _limit(
         {
             resource.RLIMIT_AS: in_use + request.memory_limit,
-            resource.RLIMIT_CPU: round(time.process_time()) + request.seconds_limit,
+            resource.RLIMIT_CPU: request.seconds_limit,
             resource.RLIMIT_CORE: 0,
         }
     )
     try:
-        verdict = check(request)
+        return check(request)
     except GatewayError as error:
         is_out_of_memory = any(words in str(error) for words in ("bad_alloc", "Failed to allocate"))
-        verdict = Verdict(_out_of_memory(request) if is_out_of_memory else str(error))
+        return Verdict(_out_of_memory(request) if is_out_of_memory else str(error))
     except MemoryError:
-        verdict = Verdict(_out_of_memory(request))
-    sys.stdout.buffer.write(msgspec.json.encode(verdict))
+        return Verdict(_out_of_memory(request))
+    except Exception as error:  # noqa: BLE001 - whatever a bundle makes go wrong is a reason to refuse it
+        return Verdict(f"checking it failed: {error!r:.300}")
+
+
+def _check_in_a_child(request: Request) -> bytes:
+    reading, writing = os.pipe()
+    if not (child := os.fork()):
+        try:
+            os.dup2(2, 1)  # so that nothing which it prints passes for a verdict
+            with os.fdopen(writing, "wb") as pipe:
+                pipe.write(msgspec.json.encode(_check_within_limits(request)))
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with os.fdopen(reading, "rb") as pipe:
+        verdict = pipe.read()
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    return verdict if verdict and not status else msgspec.json.encode(Verdict(death=status or 1))
+
+
+def main() -> None:
+    importlib.import_module("cryptography.hazmat.primitives.serialization")
+    for line in sys.stdin.buffer:
+        sys.stdout.buffer.write(_check_in_a_child(msgspec.json.decode(line, type=Request)) + b"\n")
+        sys.stdout.buffer.flush()
 
 
 def _out_of_memory(request: Request) -> str:

@@ -24,8 +24,11 @@ def _public_key(text: str) -> str:
     return f"{kind}:{base64.b64encode(key).decode()}"
 
 
+PublicKey = Annotated[str, AfterValidator(_public_key)]
+
+
 class Updates(FetchKeys):
-    trusted_keys: Annotated[list[Annotated[str, AfterValidator(_public_key)]], BeforeValidator(as_list)] = Field(default=[])
+    trusted_keys: Annotated[list[PublicKey], BeforeValidator(as_list)] = Field(default=[])
     stage: Literal["shadow", "canary", "live"] = "live"
     canary: Annotated[float, Field(gt=0, lt=1)] = 0.1
     promote_after: Microseconds | None = None

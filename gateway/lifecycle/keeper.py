@@ -17,7 +17,7 @@ from gateway.core.site import Site
 from gateway.errors import GatewayError
 from gateway.lifecycle import changes
 from gateway.lifecycle.deaths import DEATHS_ALLOWED, open_note
-from gateway.lifecycle.processes import checked
+from gateway.lifecycle.processes import Checker
 from gateway.scoring.model import Model
 from gateway.scoring.slot import Needs, Trial, Version, misfit
 from gateway.store.files import make_folder
@@ -35,6 +35,7 @@ class Keeper:
     def __init__(self, name: str, site: Site, changing: asyncio.Lock) -> None:
         """No reload happens while `changing` is held."""
         self.name, self._changing, self._checking = name, changing, asyncio.Lock()
+        self._checker = Checker()
         self.shelf = Shelf(site.settings.data_dir, name)
         self.state = self.shelf.state()
         # Why the trial in progress has been stopped, until the shelf has that too.
@@ -162,7 +163,7 @@ class Keeper:
         try:
             make_folder(spool.parent)
             await asyncio.to_thread(spool.write_bytes, content)
-            digest = (await checked(request)).digest
+            digest = (await self._checker.check(request)).digest
         except OSError as error:
             raise GatewayError(f"cannot check the bundle in {spool.parent}: {error.strerror}") from None
         finally:

@@ -129,6 +129,9 @@ def _measure(gateway: Gateway, load: _VersionedLoad, bundles: list[bytes]) -> Fi
         raise Failure(f"the gateway could not keep up: it took {outcome.events / outcome.seconds:,.0f} a second")
     figures = {f"p{each}_ms": 1e3 * float(np.percentile(outcome.latencies, each)) for each in (50, 99)}
     figures |= {"max_ms": 1e3 * float(outcome.latencies.max()), "readings": outcome.events}
+    # A shared machine's own pauses can swamp p99. They spare most seconds, whereas each second has a swap.
+    seconds = np.array_split(outcome.latencies, max(1, round(outcome.seconds)))
+    figures["usual_p99_ms"] = 1e3 * median(float(np.percentile(each, 99)) for each in seconds)
     if bundles:
         require(pushes, "no swap fell within the load; see --seconds")
         # Only those count that went on to score.
@@ -155,17 +158,21 @@ def _swap(gateway: Gateway, bundles: list[bytes], ended: threading.Event) -> lis
 def _report(runs: dict[str, list[Figures]], options: argparse.Namespace) -> None:
     medians = {kind: {name: median(run[name] for run in its) for name in its[0]} for kind, its in runs.items()}
     ratio = medians["swapping"]["p99_ms"] / medians["calm"]["p99_ms"]
+    usual = medians["swapping"]["usual_p99_ms"] / medians["calm"]["usual_p99_ms"]
     if options.json:
         shown = {name: getattr(options, name) for name in ("swaps", "runs", "rate", "seconds", "probation")}
-        print(json.dumps(shown | medians | {"p99_ratio": ratio, "each_run": runs}))
+        print(json.dumps(shown | medians | {"p99_ratio": ratio, "usual_p99_ratio": usual, "each_run": runs}))
         return
     for kind, figures in medians.items():
         print(f"median of {options.runs}, {kind}: {_in_words(figures)}")
-    print(f"None missing, repeated or wrong. With swaps, p99 is {ratio:.2f} times that without.")
+    print(
+        f"None missing, repeated or wrong. With swaps, p99 is {ratio:.2f} times that without; in a median second, {usual:.2f}."
+    )
 
 
 def _in_words(figures: Figures) -> str:
     words = "{readings:,.0f} readings, p50 {p50_ms:.2f} ms, p99 {p99_ms:.2f} ms, longest {max_ms:.0f} ms"
+    words += ", p99 of a median second {usual_p99_ms:.2f} ms"
     if "swaps" in figures:
         words += "; {swaps:g} swaps, one every {seconds_a_swap:.2f} s, each push answered in {seconds_a_push:.2f} s"
     return words.format_map(figures)
