@@ -165,9 +165,8 @@ def _report(runs: dict[str, list[Figures]], options: argparse.Namespace) -> None
         return
     for kind, figures in medians.items():
         print(f"median of {options.runs}, {kind}: {_in_words(figures)}")
-    print(
-        f"None missing, repeated or wrong. With swaps, p99 is {ratio:.2f} times that without; in a median second, {usual:.2f}."
-    )
+    print("None missing, repeated or wrong.")
+    print(f"With swaps, p99 is {ratio:.2f} times that without; in a median second, {usual:.2f}.")
 
 
 def _in_words(figures: Figures) -> str:
