@@ -29,8 +29,8 @@ _INTEGER = re.compile(r"([+-]?\d{1,30})(\.0*)?", re.ASCII)
 _DECIMAL = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _LONGEST_TIME = 100
 # For cells that are joined, each with a line feed after it.
-WHOLE_COLUMN = re.compile(r"(?:-?\d{1,18}\n)*+", re.ASCII)
-DECIMAL_COLUMN = re.compile(r"(?:-?\d{1,30}(?:\.\d+)?\n)*+", re.ASCII)
+WHOLE_COLUMN = re.compile(r"(?>(?:-?\d{1,18}\n)*)", re.ASCII)
+DECIMAL_COLUMN = re.compile(r"(?>(?:-?\d{1,30}(?:\.\d+)?\n)*)", re.ASCII)
 _WANTED = {
     "int": "a whole number of 64 bits",
     "float": "a number",

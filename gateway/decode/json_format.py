@@ -22,7 +22,7 @@ _EXACT_TYPES: dict[str, Any] = {
     "bool": bool | None,
 }
 # Strings are matched, to their end or the payload's, so that the words inside them are left alone.
-_STRING_OR_NAN = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|[+-]?\b(?:nan|inf(?:inity)?)\b', re.IGNORECASE | re.DOTALL)
+_STRING_OR_NAN = re.compile(rb'("(?>(?:[^"\\]++|\\.)*)"?)|[+-]?\b(?:nan|inf(?:inity)?)\b', re.IGNORECASE | re.DOTALL)
 
 
 def as_strict_json(payload: bytes) -> bytes:

@@ -205,7 +205,7 @@ def bodies(recording: Recording, warn: Callable[[str], None]) -> Iterator[tuple[
     if not start:
         return iter(())
     is_list = bool(re.match(r"\[\s*[{\]]", start))
-    if is_list or re.match(r"((#|//|```).*+\s++)*+\{", start):
+    if is_list or re.match(r"(?>(?:(?:#|//|```).*+\s++)*)\{", start):
         return _json_bodies(recording, is_list)
     table = TabularFile(recording.path, recording.stream, recording.given, recording.advance)
     _warn_of_missing(recording, table.missing, warn)

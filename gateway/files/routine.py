@@ -12,7 +12,7 @@ from gateway.times import COMPACT_DATE
 MICROSECONDS_UNMISTAKABLE = range(10**14, 10**17)
 
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1), timedelta(microseconds=1)
-_ISO_TIME = re.compile(r"(?:\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,6})?Z?\n)*+", re.ASCII)
+_ISO_TIME = re.compile(r"(?>(?:\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,6})?Z?\n)*)", re.ASCII)
 
 
 def typed_column(field: Field, cells: Sequence[str], decimal: str | None) -> list[Any] | None:

@@ -34,7 +34,7 @@ LONGEST_ALIASED_TOPIC = 1_024
 # Until a client has been let in, it can make us hold no more than this.
 LARGEST_CONNECT = 64 * 1024
 
-_PUBACK_RUN = re.compile(rb"(?:\x40\x02(?!\0\0)..)++", re.DOTALL)
+_PUBACK_RUN = re.compile(rb"(?>(?:\x40\x02(?!\0\0)..)+)", re.DOTALL)
 _MESSAGE_PROPERTIES = {*FORWARDED, Property.MESSAGE_EXPIRY}
 _CONNECT_PROPERTIES = {
     Property.SESSION_EXPIRY,

@@ -7,10 +7,10 @@ from gateway.decode.parts import Part, as_text, check_spread
 from gateway.errors import EventError
 from gateway.times import TimeUnit, parse_time
 
-_WORD = r"(?:\\.|[^,= \\])++"
-_MEASUREMENT = re.compile(r"(?:\\.|[^, \\])++")
-_TAG = re.compile(rf",({_WORD})=((?:\\.|[^, \\])++)")
-_FIELD = re.compile(rf'({_WORD})=(?:"((?:\\.|[^"\\])*+)"|([^, "]++))')
+_WORD = r"(?>(?:\\.|[^,= \\]++)+)"
+_MEASUREMENT = re.compile(r"(?>(?:\\.|[^, \\]++)+)")
+_TAG = re.compile(rf",({_WORD})=((?>(?:\\.|[^, \\]++)+))")
+_FIELD = re.compile(rf'({_WORD})=(?:"((?>(?:\\.|[^"\\]++)*))"|([^, "]++))')
 _GAP = re.compile(" ++")
 _TIMESTAMP = re.compile(r" ++(-?\d{1,20})", re.ASCII)
 _INTEGER = re.compile(r"-?\d{1,20}i|\d{1,20}u", re.ASCII)
