@@ -29,7 +29,9 @@ def simulated_features(seed: int) -> tuple[NDArray[np.float32], NDArray[np.bool_
         (Origin("payments", captures=(f"till-{payment.terminal}",)), as_reading(payment, number, _START_MS).body)
         for number, payment in enumerate(payments)
     ]
-    return model_inputs("card-fraud", "authorise", events), np.array([payment.is_fraud for payment in payments])
+    return model_inputs(example_folder("card-fraud"), "authorise", events), np.array(
+        [payment.is_fraud for payment in payments]
+    )
 
 
 def build(file: Path) -> float:

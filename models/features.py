@@ -1,4 +1,4 @@
-"""Features for training come from an example's own SQL, run by the gateway's engine, so they equal those it serves."""
+"""Features for training come from a site's own SQL, run by the gateway's engine, so they equal those it serves."""
 
 import tempfile
 import time
@@ -15,13 +15,12 @@ from gateway.config.load import load_settings
 from gateway.core.engine import Engine
 from gateway.core.log import Instant, Origin
 from gateway.core.site import Site
-from gateway.examples.catalog import example_folder
 from gateway.store.database import open_writer
 
 
-def model_inputs(example: str, pipeline: str, events: Iterable[tuple[Origin, object]]) -> NDArray[np.float32]:
+def model_inputs(site: Path, pipeline: str, events: Iterable[tuple[Origin, object]]) -> NDArray[np.float32]:
     """A row for each event, of what the pipeline hands to its model."""
-    settings = load_settings(example_folder(example) / "gateway.toml")
+    settings = load_settings(site / "gateway.toml")
     scored = settings.pipelines[pipeline]
     assert scored.model
     inputs = settings.models.pop(scored.model).inputs

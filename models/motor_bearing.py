@@ -3,12 +3,8 @@
 The vibration is simulated. Its features come from the rig's own SQL, run by the gateway's engine.
 """
 
-import tempfile
-import time
-from contextlib import closing
 from pathlib import Path
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,13 +16,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from gateway.config.dataflow import Pipeline
-from gateway.config.load import load_settings
-from gateway.core.engine import Engine
-from gateway.core.log import Instant, Origin
-from gateway.core.site import Site
-from gateway.store.database import open_writer
+from gateway.core.log import Origin
 from hil.firmware.vibration import simulate
+from models.features import model_inputs
 
 SITE = Path(__file__).parents[1] / "hil" / "firmware" / "site"
 MOTORS, BLOCKS_PER_MOTOR, SAMPLES_PER_BLOCK = 600, 5, 64
@@ -43,14 +35,8 @@ def simulated_features(seed: int) -> tuple[NDArray[np.float32], NDArray[np.bool_
 
 def features_of(samples: NDArray[np.int16]) -> NDArray[np.float32]:
     """A row for each block, of what the site hands to its model."""
-    settings = load_settings(SITE / "gateway.toml")
-    inputs = settings.models.pop("bearing").inputs
-    settings.pipelines = {"features": Pipeline(sql=settings.pipelines["health"].sql)}
     origin, blocks = Origin("vibration", captures=("simulated",)), samples.reshape(-1, SAMPLES_PER_BLOCK).tolist()
-    events = [(origin, msgspec.json.encode({"samples": block})) for block in blocks]
-    with tempfile.TemporaryDirectory() as folder, closing(open_writer(Path(folder) / "scratch.db")) as db:
-        Engine(Site(settings), db, time.monotonic).process(events, Instant(0, 0))
-        return np.array(db.execute(f"SELECT {', '.join(inputs)} FROM features ORDER BY _seq").fetchall(), np.float32)
+    return model_inputs(SITE, "health", [(origin, {"samples": block}) for block in blocks])
 
 
 def build(file: Path) -> float:

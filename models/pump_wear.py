@@ -34,7 +34,7 @@ def simulated_features(seed: int) -> tuple[NDArray[np.float32], NDArray[np.bool_
         origin = Origin("readings", captures=(f"pump-{pump}",))
         events += [(origin, measure(rng, load, wear)) for _ in range(READINGS_PER_PUMP)]
         labels += [wear > WORN_FROM] * READINGS_PER_PUMP
-    return model_inputs("pump", "health", events), np.array(labels)
+    return model_inputs(example_folder("pump"), "health", events), np.array(labels)
 
 
 def build(file: Path) -> float:

@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
 
 from gateway.config.network import MqttSource
-from gateway.config.polling import HttpSource, Period
+from gateway.config.polling import HttpAccessKeys, HttpSource, Period
 from gateway.config.types import Section, default
 from gateway.topics import is_topic
 
@@ -29,23 +29,13 @@ _KEYS: dict[Way | None, tuple[str, ...]] = {
 _S3_ADDRESS = re.compile(r"s3://([\w.-]+)/(.+)", re.ASCII | re.IGNORECASE)
 
 
-class FetchKeys(Section):
+class FetchKeys(HttpAccessKeys):
     """They stand under [models.NAME.updates]."""
 
     # A presigned address has its secret in the query.
     url: SecretStr | None = None
     poll: Period = default("5m")
     timeout: Period = default("1m")
-    headers: dict[str, SecretStr] = Field(default_factory=dict)
-    username: str | None = None
-    password: SecretStr | None = None
-    password_file: Path | None = None
-    token: SecretStr | None = None
-    token_file: Path | None = None
-    ca: Path | None = None
-    cert: Path | None = None
-    key: Path | None = None
-    proxy: SecretStr | None = None
     endpoint: str | None = None
     region: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
     access_key_id: Annotated[str, Field(min_length=1)] | None = None
@@ -101,7 +91,7 @@ class FetchKeys(Section):
 
     def as_http_source(self) -> HttpSource:
         """For S3, only the scheme of its address counts."""
-        keys = self._values("url", "headers", "token", "token_file", "proxy", *_LOGIN, *_TLS)
+        keys = self._values("url", *HttpAccessKeys.model_fields)
         if self.way == "s3":
             keys["url"] = self.endpoint or "https://s3.amazonaws.com"
         return checked_section(HttpSource, kind="http", **keys)

@@ -76,12 +76,9 @@ class ModbusSource(Wiring):
         return parts.hostname or "", parts.port or 502
 
 
-class HttpSource(Section):
-    kind: Literal["http"]
-    # Keys often travel in the query.
-    url: SecretStr
-    poll: Period = default("10s")
-    timeout: Period = default("10s")
+class HttpAccessKeys(Section):
+    """How a server is reached, and logged in to."""
+
     headers: dict[str, SecretStr] = Field(default_factory=dict)
     username: str | None = None
     password: SecretStr | None = None
@@ -92,6 +89,14 @@ class HttpSource(Section):
     cert: Path | None = None
     key: Path | None = None
     proxy: SecretStr | None = None
+
+
+class HttpSource(HttpAccessKeys):
+    kind: Literal["http"]
+    # Keys often travel in the query.
+    url: SecretStr
+    poll: Period = default("10s")
+    timeout: Period = default("10s")
 
     @field_validator("url")
     @classmethod
