@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from gateway.config.peers import Rule
 from gateway.config.streams import FieldType
 from gateway.config.types import Microseconds, Name, Names, Pattern, Section, as_list, default
 
@@ -12,6 +13,7 @@ from gateway.config.types import Microseconds, Name, Names, Pattern, Section, as
 class Table(Section):
     columns: str
     load: Path | None = None
+    replicate: bool | dict[str, Rule] = False
 
 
 class Publish(Section):

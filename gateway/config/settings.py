@@ -8,6 +8,7 @@ from pydantic import Field, PrivateAttr
 from gateway.config.dataflow import Pipeline, Table
 from gateway.config.models import Model
 from gateway.config.network import Http, Mqtt, MqttSource
+from gateway.config.peers import Peers
 from gateway.config.polling import HttpSource, ModbusSource
 from gateway.config.serial import SerialSource
 from gateway.config.streams import Stream
@@ -23,6 +24,7 @@ class Limits(Section):
     rejects_size: Bytes = default("256MiB")
     held_size: Bytes = default("1GiB")
     alarms: Count = 100_000
+    conflicts: Count = 10_000
     watched_keys: Count = 100_000
     window_memory: Bytes = default("256MiB")
     model_size: Bytes = default("64MiB")
@@ -38,6 +40,7 @@ class Settings(Section):
     commit_interval: Microseconds = default("1ms")
     mqtt: Mqtt = Field(default_factory=Mqtt)
     http: Http = Field(default_factory=Http)
+    peers: Peers = Field(default_factory=Peers)
     limits: Limits = Field(default_factory=Limits)
     sources: dict[Name, Annotated[AnySource, Field(discriminator="kind")]] = Field(default_factory=dict)
     streams: dict[Name, Stream] = Field(default_factory=dict)

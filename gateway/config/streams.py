@@ -67,6 +67,8 @@ class Stream(ModbusStreamKeys, Section):
     remember: Microseconds | None = None
     lateness: Microseconds = default("0s")
     idle: Microseconds | None = None
+    replicate: bool = False
+    wait_for_peer: Microseconds | None = None
     # Which messages count.
     ignore: Annotated[list[Pattern], BeforeValidator(as_list)] = Field(default_factory=list)
     match: dict[str, Annotated[list[Scalar], BeforeValidator(as_list)]] = Field(default_factory=dict)

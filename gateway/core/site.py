@@ -13,6 +13,7 @@ from gateway.errors import ConfigError, located, suggest
 from gateway.scoring.slot import Slot
 from gateway.sql.indexes import Lookup
 from gateway.sql.kinds import lookup
+from gateway.sql.merging import Merging
 from gateway.sql.procedure import Procedure
 from gateway.sql.relation import Log
 from gateway.sql.sandbox import Access, Sandbox
@@ -32,6 +33,8 @@ class Site:
         self.streams: dict[str, Stream] = {}
         # What follows each table's name in CREATE TABLE.
         self.tables: dict[str, str] = {}
+        # Those of them that are replicated.
+        self.merging: dict[str, Merging] = {}
         # In the order in which they run.
         self.pipelines: dict[str, Pipeline] = {}
         self._logs: dict[str, Log] = {}

@@ -1,0 +1,1 @@
+"""Carrying the mesh's bytes between gateways, over NATS."""
