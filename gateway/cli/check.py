@@ -10,6 +10,7 @@ from gateway.cli.output import print_json
 from gateway.config.settings import Settings
 from gateway.core.assembly import assemble
 from gateway.core.crashes import Crashes
+from gateway.core.replicated import summed_tables
 from gateway.core.schedule import Schedule
 from gateway.core.schema import check_schema
 from gateway.core.site import Site
@@ -18,6 +19,7 @@ from gateway.errors import located
 from gateway.lifecycle.fetching.catalog import check_fetching
 from gateway.sources.catalog import check_source
 from gateway.store.database import inspecting
+from gateway.times import SECOND
 from gateway.tls import server_context
 
 
@@ -37,7 +39,7 @@ def run_check(settings: Settings, as_json: bool) -> None:
         if as_json:
             print_json(report)
         else:
-            print(f"{report['kind']} {report['name']}: {_summary(report)}")
+            print(f"{report['kind']} {report['name']}: {'; '.join([_summary(report), *_replication(report)])}")
     if not as_json:
         print(f"{settings.file} is valid")
 
@@ -49,9 +51,27 @@ def _describe(site: Site) -> Iterator[dict[str, Any]]:
         source, topic = stream.config.source, stream.pattern and stream.pattern.text
         if topic is None and source in site.settings.brokers:
             source = None
-        yield {"kind": "stream", "name": name, "source": source, "topic": topic, "columns": stream.columns}
+        wait = stream.config.wait_for_peer
+        yield {
+            "kind": "stream",
+            "name": name,
+            "source": source,
+            "topic": topic,
+            "columns": stream.columns,
+            "replicate": stream.config.replicate,
+            "wait_for_peer_seconds": None if wait is None else wait / SECOND,
+        }
     for name in site.tables:
-        yield {"kind": "table", "name": name, "columns": site.catalog[name]}
+        merging = site.merging.get(name)
+        yield {
+            "kind": "table",
+            "name": name,
+            "columns": site.catalog[name],
+            "replicate": merging is not None,
+            "key": merging and merging.keys,
+            "rules": merging and merging.rules,
+            "is_rowid": merging and merging.is_rowid,
+        }
     for name, pipeline in site.pipelines.items():
         in_turn = [step for step in schedule.in_turn if step.owner == name]
         yield {
@@ -61,7 +81,30 @@ def _describe(site: Site) -> Iterator[dict[str, Any]]:
             "columns": pipeline.columns,
             "event_by_event": [step.stage for step in in_turn],
             "shared_tables": sorted({table for step in in_turn for table in schedule.shared.get(step, ())}),
+            "adds_at_every_gateway": summed_tables(pipeline, site.merging) if _is_timed(name, site) else [],
         }
+
+
+def _is_timed(name: str, site: Site) -> bool:
+    """Whether a timer drives the pipeline, or one before it."""
+    pipeline = site.pipelines.get(name)
+    return pipeline is not None and (
+        bool(pipeline.every) or any(_is_timed(each, site) for each in pipeline.query.sources)
+    )
+
+
+def _replication(report: dict[str, Any]) -> Iterator[str]:
+    if report.get("rules") is not None:
+        rules = ", ".join(f"{column}: {rule}" for column, rule in report["rules"].items())
+        yield f"replicated by {', '.join(report['key'])}" + (f" ({rules})" if rules else "")
+        if report["is_rowid"]:
+            yield f"give {report['key'][0]} in every INSERT, or two gateways will make up the same one"
+    elif report.get("replicate"):
+        yield "replicated"
+    if wait := report.get("wait_for_peer_seconds"):
+        yield f"acknowledgements wait up to {wait * 1000:,g} ms for a peer"
+    if tables := report.get("adds_at_every_gateway"):
+        yield f"the timer runs at every gateway, so what it adds to {', '.join(tables)} is added once by each"
 
 
 def _summary(report: dict[str, Any]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from gateway.config import streams
 from gateway.config.settings import Settings
 from gateway.core.pipeline import Pipeline, Stages
+from gateway.core.replicated import check_adds_once, check_wait
 from gateway.core.steps.alarm import BUILT_IN_ALARMS, AlarmPlan
 from gateway.core.tables import BUILT_IN, log_definition, stream_columns
 from gateway.decode.stream import Stream
@@ -13,7 +14,7 @@ from gateway.errors import ConfigError, located, suggest
 from gateway.scoring.slot import Slot
 from gateway.sql.indexes import Lookup
 from gateway.sql.kinds import lookup
-from gateway.sql.merging import Merging
+from gateway.sql.merging import Merging, compile_merging
 from gateway.sql.procedure import Procedure
 from gateway.sql.relation import Log
 from gateway.sql.sandbox import Access, Sandbox
@@ -79,6 +80,9 @@ class Site:
             with located(f"tables.{name}.columns"):
                 self._sandbox.check(f"DELETE FROM {quoted(name)}", may_write=True)
                 self._linked({name})
+            if (replicate := settings.tables[name].replicate) is not False:
+                rules = {} if replicate is True else replicate
+                self.merging[name] = compile_merging(name, self.tables[name], rules, self._sandbox)
         for name in (name for name in settings.models if name not in self.models):
             with located(f"models.{name}"):
                 self.models[name] = _load_slot(name, settings)
@@ -86,6 +90,7 @@ class Site:
             self._add_pipeline(name, statement)
         for each in self.streams.values():
             self._check_readable(each)
+            check_wait(each, self.downstream(each.name), self.merging)
         for name, model in settings.models.items():
             users = list(self.models[name].offered)
             if model.retrain and (model.retrain.pipeline not in users if model.retrain.pipeline else len(users) != 1):
@@ -149,6 +154,7 @@ class Site:
         if pipeline.procedure:
             self._widen(pipeline.procedure.access)
         self._check_reach(pipeline)
+        check_adds_once(pipeline, self.pipelines, self.merging)
         self.pipelines[name], self._logs[name] = pipeline, pipeline.log
         visible = {column: kind for column, kind in pipeline.log_columns.items() if not column.startswith("_for_")}
         sandbox.add_table(pipeline.log.table, log_definition(visible, typed=False), visible)

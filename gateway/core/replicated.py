@@ -1,0 +1,50 @@
+"""What a site's pipelines may do with what is replicated."""
+
+from collections.abc import Mapping
+
+from gateway.core.pipeline import Pipeline
+from gateway.decode.stream import Stream
+from gateway.errors import ConfigError
+from gateway.sql.merging import Merging
+from gateway.sql.procedure import Procedure
+
+
+def summed_tables(pipeline: Pipeline, merging: Mapping[str, Merging]) -> list[str]:
+    """The replicated tables with counter or escrow columns that it writes. One in Python may write any."""
+    writes = pipeline.procedure.access.writes if pipeline.procedure else set()
+    return [name for name, table in merging.items() if table.summed and name in writes]
+
+
+def check_adds_once(pipeline: Pipeline, pipelines: Mapping[str, Pipeline], merging: Mapping[str, Merging]) -> None:
+    if not isinstance(pipeline.procedure, Procedure) or not (tables := summed_tables(pipeline, merging)):
+        return
+    if closer := _closed_at_each_gateway(pipeline, pipelines):
+        stream = next(stream.name for stream in closer.streams if stream.config.replicate)
+        what = "complete the same pattern" if closer.pattern else "close the same time window"
+        cause = (
+            f"writes `{tables[0]}`, where changes to `{merging[tables[0]].summed[0]}` add up; but `{stream}` is "
+            f"replicated, so several gateways may each {what} of `{closer.name}`, and add it twice"
+        )
+        fix = "Add event by event in a pipeline of its own, or write the result to a table without counter or escrow."
+        raise ConfigError(cause, fix, f"pipelines.{pipeline.name}.procedure")
+
+
+def _closed_at_each_gateway(pipeline: Pipeline, pipelines: Mapping[str, Pipeline]) -> Pipeline | None:
+    """The pipeline, or one before it, whose time windows or patterns take peers' events."""
+    if not any(stream.config.replicate for stream in pipeline.streams):
+        return None
+    if pipeline.pattern or (pipeline.query.groups and pipeline.query.groups.timing):
+        return pipeline
+    upstream = (pipelines[source] for source in pipeline.query.sources if source in pipelines)
+    return next(filter(None, (_closed_at_each_gateway(each, pipelines) for each in upstream)), None)
+
+
+def check_wait(stream: Stream, downstream: list[Pipeline], merging: Mapping[str, Merging]) -> None:
+    if stream.config.wait_for_peer is None or stream.config.replicate:
+        return
+    if not any(
+        each.alarms or (each.procedure and each.procedure.access.writes & merging.keys()) for each in downstream
+    ):
+        cause = "there is nothing to wait for: neither this stream nor anything that its pipelines write is replicated"
+        fix = "Set replicate = true on the stream, or on a table that its procedures write. Or remove this key."
+        raise ConfigError(cause, fix, f"streams.{stream.name}.wait_for_peer")
