@@ -11,6 +11,7 @@ from aiohttp.typedefs import Handler
 
 from gateway.api.models import ModelRoutes
 from gateway.api.operations import OperationRoutes
+from gateway.api.peers import PeerRoutes
 from gateway.api.replies import error_reply, json_reply
 from gateway.api.requests import MOST_EVENTS_PER_REQUEST, Requests
 from gateway.config.settings import Settings
@@ -35,7 +36,7 @@ class HttpServer:
         runner: Runner,
         token: str,
         requests: Requests,
-        routes: Sequence[OperationRoutes | ModelRoutes],
+        routes: Sequence[OperationRoutes | ModelRoutes | PeerRoutes],
         status: Callable[[], dict[str, Any]],
     ) -> None:
         self._batches, self._requests, self._status = runner, requests, status

@@ -3,6 +3,7 @@
 from datetime import timedelta
 from typing import Any
 
+from gateway.cli import peer_list
 from gateway.cli.client import call
 from gateway.cli.model_list import in_a_line
 from gateway.cli.output import Table, as_cell, print_json
@@ -34,6 +35,12 @@ def _print_for_people(status: dict[str, Any]) -> None:
         print(f"source    {name}, {source['url']}, {state}{_counts(source, always='queued')}")
     for model in status["models"].values():
         print(f"model     {in_a_line(model)}")
+    if site := status.get("peers"):
+        print(f"site      {peer_list.in_a_line(site)}")
+        if site["unconfigured"]:
+            print(f"site      {peer_list.unconfigured(site)}")
+        for name, member in site["members"].items():
+            print(f"peer      {peer_list.member_in_a_line(name, member)}")
     if status["open_alarms"]:
         print(f"alarms    {status['open_alarms']:,} open")
     for section in ("streams", "pipelines"):
