@@ -7,24 +7,31 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
 FIRMWARE_PACKAGES := arduino-core-avr avr-libc gcc gcc-arm-none-eabi gcc-avr libc6-dev libelf-dev \
   libnewlib-arm-none-eabi libsimavr-dev qemu-system-arm util-linux
-TEST_PACKAGES := $(FIRMWARE_PACKAGES) cmake git libfaketime libmodbus-dev mosquitto mosquitto-clients
+TEST_PACKAGES := $(FIRMWARE_PACKAGES) cmake git libfaketime libmodbus-dev mosquitto mosquitto-clients nats-server
 DISK_PACKAGES := e2fsprogs gcc libc6-dev mount util-linux
+MESH_PACKAGES := iproute2 nats-server nftables
 
 # With no RIG, all are run.
-DISK_RIGS := $(filter power full-disk models,$(or $(RIG),power))
+DISK_RIGS := $(filter power full-disk models mesh,$(or $(RIG),power))
 FIRMWARE_RIGS := $(filter firmware noise,$(or $(RIG),firmware))
+MESH_RIGS := $(filter mesh,$(or $(RIG),mesh))
 
+# Debian starts a NATS service, which no gateway uses. It is turned off only if it was installed here.
 define install_packages
 	@missing=""; for package in $(1); do \
 	  dpkg-query --show --showformat='$${Status}' $$package 2>/dev/null | grep -q ' installed' || missing="$$missing $$package"; \
 	done; \
 	[ -z "$$missing" ] || { echo "Installing$$missing"; $(AS_ROOT) apt-get update -qq && \
-	  $(AS_ROOT) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $$missing; }
+	  $(AS_ROOT) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $$missing; } || exit; \
+	case "$$missing" in *nats-server*) \
+	  [ ! -d /run/systemd/system ] || $(AS_ROOT) systemctl disable --now --quiet nats-server.service;; \
+	esac
 endef
 
 .PHONY: demo test lint hil bench fuzz pins clean
 
 demo: .venv/.runtime
+	$(call install_packages,$(if $(findstring --peers,$(ARGS)),nats-server))
 	$(BIN)/gateway demo $(ARGS)
 
 test: .venv/.dev
@@ -39,6 +46,7 @@ lint: .venv/.dev
 # All the rigs, or one: make hil RIG=firmware ARGS='--board uno'
 hil: .venv/.dev
 	$(call install_packages,$(if $(DISK_RIGS),$(DISK_PACKAGES)) $(if $(FIRMWARE_RIGS),$(FIRMWARE_PACKAGES)))
+	$(call install_packages,$(if $(MESH_RIGS),$(MESH_PACKAGES)))
 	$(if $(DISK_RIGS),$(AS_ROOT)) $(BIN)/python -B -m hil $(RIG) $(ARGS)
 
 bench: .venv/.dev

@@ -14,6 +14,8 @@ from hil import full_disk, ledger, models, power
 from hil.failure import Failure
 from hil.firmware import rig as firmware
 from hil.firmware.flags import add_flags, read_flags
+from hil.mesh import rig as mesh
+from hil.mesh.faults import FAULTS
 from hil.noise import rig as noise
 from hil.programs import find
 
@@ -24,8 +26,9 @@ RIGS: dict[str, Callable[..., None]] = {
     "ledger": ledger.run,
     "firmware": firmware.run,
     "noise": noise.run,
+    "mesh": mesh.run,
 }
-_NEED_ROOT = {"power", "full-disk", "models"}
+_NEED_ROOT = {"power", "full-disk", "models", "mesh"}
 _LEFT_NAMESPACE = "HIL_LEFT_MOUNT_NAMESPACE"
 _LOG_LINES_SHOWN = 15
 
@@ -36,12 +39,16 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=1, help="for the events and the times of the faults (default: 1)")
     parser.add_argument("--qemu", action="store_true", help="for `noise`: emulate the board, which takes minutes")
     add_flags(parser)
+    _add_mesh_flags(parser)
     options = parser.parse_args()
     if unknown := [name for name in options.rigs if name not in RIGS]:
         parser.error(f"there is no rig `{unknown[0]}`; choose from {', '.join(RIGS)}")
     rigs = RIGS | {
         "firmware": partial(firmware.run, options=read_flags(parser, options)),
         "noise": partial(noise.run, in_qemu=options.qemu),
+        "mesh": partial(
+            mesh.run, faults=list(FAULTS) if options.long else options.fault, sizes=options.gateways or mesh.SIZES
+        ),
     }
     if mounting := sorted(_NEED_ROOT.intersection(options.rigs or RIGS)):
         if os.geteuid() != 0:
@@ -49,6 +56,13 @@ def main() -> int:
         _enter_private_namespace()
     passed = [_passes(name, rigs[name], options.seed) for name in options.rigs or RIGS]
     return 0 if all(passed) else 1
+
+
+def _add_mesh_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the mesh rig").add_argument
+    add("--long", action="store_true", help="do every fault at every size")
+    add("--fault", action="append", choices=FAULTS, metavar="NAME", help=f"do only these: {', '.join(FAULTS)}")
+    add("--gateways", action="append", type=int, choices=mesh.SIZES, help="only at these sizes")
 
 
 def _enter_private_namespace() -> None:

@@ -23,13 +23,13 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def wait_until(condition: Callable[[], Result], what: str = "", seconds: float = 30) -> Result:
+def wait_until(condition: Callable[[], Result], what: str = "", seconds: float = 30, pause: float = 0.02) -> Result:
     """The condition's first true result."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {seconds} s for {what or condition}")
-        time.sleep(0.02)
+        time.sleep(pause)
     return result
 
 

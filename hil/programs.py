@@ -14,8 +14,11 @@ _DEBIAN_PACKAGES = {
     "avr-nm": "binutils-avr",
     "avr-size": "binutils-avr",
     "cc": "gcc and libc6-dev",
+    "ip": "iproute2",
     "mkfs.ext4": "e2fsprogs",
+    "nft": "nftables",
     "setpriv": "util-linux",
+    "tc": "iproute2",
     "umount": "mount",
     "unshare": "util-linux",
 }

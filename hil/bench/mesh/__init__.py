@@ -1,0 +1,1 @@
+"""What replication costs, and how quickly it follows. It needs root, for network namespaces."""
