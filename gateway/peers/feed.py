@@ -129,6 +129,8 @@ class Feed:
         return wire.Consumer(str(made["name"]))
 
     def _sequence_of(self, position: wire.Position) -> int | None:
+        if position > (self._next_number, 0):
+            return None
         if position >= (self._next_number - len(self._waiting), 0):
             return self._messages + 1
         entries_up_to = bisect.bisect_right(self._index, position, key=lambda entry: entry.position)

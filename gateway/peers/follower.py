@@ -27,12 +27,13 @@ class Follower:
         self._host, self._assembler, self._counts, self._on_giving_up = host, assembler, counts, on_giving_up
         self._signal = Signal()
         self._origin: int | None = None
+        self._server_starts = 0
         self._pull_subject = ""
         # When each was sent.
         self._pulls: dict[int, float] = {}
         self._active_at = self._frame_at = 0.0
         self._has_given_up = self._is_repairing = False
-        link.on_frame, link.on_status, link.on_note = self._take_frame, self._take_status, self._notice_origin
+        link.on_frame, link.on_status, link.on_note = self._take_frame, self._take_status, self._notice_restart
 
     def claims(self, origin: int) -> bool:
         """Whether repairs should leave that origin alone."""
@@ -84,7 +85,7 @@ class Follower:
             await self._signal.wait(LOOK_SECONDS)
 
     async def _follow(self, origin: int) -> None:
-        self._origin, self._has_given_up = origin, False
+        self._origin, self._server_starts, self._has_given_up = origin, self.link.server_starts, False
         answer = await self.link.ask(wire.Follow(origin, *self._assembler.position(origin)))
         if self._origin is None or not isinstance(answer, wire.Consumer) or not answer.name.isalnum():
             return
@@ -102,8 +103,10 @@ class Follower:
     def _has_room(self) -> bool:
         return self._origin is not None and self._host.has_room(self._origin)
 
-    def _notice_origin(self) -> None:
-        if not self._has_given_up and self._origin != self._host.origin_of(self.link.peer.id):
+    def _notice_restart(self) -> None:
+        if self._pull_subject and self._server_starts != self.link.server_starts:
+            self.stop()
+        elif not self._has_given_up and self._origin != self._host.origin_of(self.link.peer.id):
             self._signal.set()
 
     def _take_frame(self, frame: wire.Frame) -> None:

@@ -60,6 +60,7 @@ class Link:
     def __init__(self, me: Member, origin: int, peer: Member, host: Host, counts: Counter[str]) -> None:
         self.peer = peer
         self.pace = Pace()
+        self.server_starts = 0
         # These get the stream's frames, and the number of each pull that has ended, with its status.
         self.on_frame: Callable[[wire.Frame], None] = lambda frame: None
         self.on_status: Callable[[int, str], None] = lambda number, status: None
@@ -136,6 +137,7 @@ class Link:
 
     async def _take_note(self, message: Msg) -> None:
         if self._connection and isinstance(note := self._decode(message), wire.Note):
+            self.server_starts = note.starts
             self._host.hear(self.peer.id, note.note)
             self.on_note()
 

@@ -95,7 +95,7 @@ class Network:
         if len(note) > wire.MOST_MESSAGE_BYTES - wire.PIECE_BYTES:
             self.counts["messages_dropped"] += 1
         elif self._own:
-            data = wire.encode(wire.Note(note))
+            data = wire.encode(wire.Note(note, self.counts["server_starts"]))
             for each, follower in self._followers.items():
                 if member in (None, each):
                     self._send(subjects.notes(follower.link.peer.login), data)
@@ -173,6 +173,7 @@ class Network:
                     await self._feed.attach(connections[self._me.id])
                     await connections[self._me.id].subscribe(subjects.ASKS, self._answer)
                     self._own = connections[self._me.id]
+                    self.counts["server_starts"] += 1
                     for each, follower in followers.items():
                         await follower.link.attach(connections[each])
                         tasks.append(asyncio.create_task(follower.run()))

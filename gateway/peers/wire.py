@@ -26,6 +26,8 @@ class _Message(msgspec.Struct, array_like=True):
 
 class Note(_Message, tag=1):
     note: bytes
+    # Of the sender's server. When it changes, the stream's consumers are gone.
+    starts: int = 0
 
 
 class Frame(_Message, tag=2):
@@ -139,5 +141,5 @@ def decode(data: bytes) -> Message | None:
         elif head != _PLAIN:
             return None
         return _decoder.decode(body)
-    except (zlib.error, msgspec.DecodeError, RecursionError):
+    except (zlib.error, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None

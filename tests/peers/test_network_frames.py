@@ -1,0 +1,81 @@
+import random
+import zlib
+
+import msgspec
+import pytest
+
+from gateway.peers import wire
+from gateway.peers.frames import Assembler, cut
+from gateway.peers.link import LEAST_WINDOW_BYTES, MOST_PATIENCE_SECONDS, MOST_WINDOW_BYTES, Pace
+from tests.peers.network_support import MemoryHost
+
+PIECE = wire.PIECE_BYTES
+
+
+def make_records(seed):
+    chance = random.Random(seed)
+    sizes = [0, 1, 150, PIECE - 4, PIECE - 3, PIECE - 1, PIECE, PIECE + 1, 5 * PIECE]
+    return [chance.choice([chance.randbytes, bytes])(chance.choice(sizes)) for _ in range(30)]
+
+
+@pytest.mark.parametrize("repeats", [1, 2])
+@pytest.mark.parametrize("seed", range(5))
+def test_frames_fed_whole_or_repeated_give_the_records(seed, repeats):
+    records, host, encoder = make_records(seed), MemoryHost(), wire.Encoder()
+    assembler = Assembler(host)
+    for frame in cut(7, (1, 0), records):
+        data = encoder.encode(frame)
+        assert len(data) < PIECE + 50
+        assert all(assembler.feed(wire.decode(data)) for _ in range(repeats))
+    assert host.logs == {7: records}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_after_a_gap_frames_that_were_cut_elsewhere_complete_the_records(seed):
+    records, host, chance = make_records(seed), MemoryHost(), random.Random(seed)
+    assembler = Assembler(host)
+    while host.received(7) < len(records):
+        number, offset = assembler.position(7)
+        number, offset = chance.choice([(number, offset), (number, offset // 2), (max(number - 2, 1), 0)])
+        for frame in cut(7, (number, offset), records[number - 1 :]):
+            if chance.random() < 0.8:
+                is_next = (frame.number, frame.offset) <= assembler.position(7)
+                assert assembler.feed(frame) == is_next
+    assert host.logs == {7: records}
+
+
+def test_half_a_record_is_dropped_once_a_snapshot_has_brought_it():
+    host = MemoryHost()
+    assembler = Assembler(host)
+    assembler.feed(next(cut(7, (1, 0), [bytes(2 * PIECE)])))
+    assert assembler.position(7) == (1, PIECE)
+    host.logs[7] = [b"merged"]
+    assert assembler.feed(wire.Frame(7, 2, 0, [b"next"]))
+    assert host.logs[7] == [b"merged", b"next"]
+
+
+def test_the_format_is_fixed_and_later_fields_are_ignored():
+    frame = wire.Frame(7, 1, 0, [b"a"])
+    assert wire.encode(frame).hex() == "0100" + "960207010091c40161c2"
+    assert wire.decode(b"\1\0" + msgspec.msgpack.encode([2, 7, 1, 0, [b"a"], False, "later"])) == frame
+
+
+def test_what_is_unknown_damaged_or_too_large_is_not_read():
+    plain, compressed = wire.encode(wire.Note(b"a")), wire.encode(wire.Note(bytes(1000)))
+    huge = zlib.compress(msgspec.msgpack.encode(wire.Note(bytes(wire.MOST_MESSAGE_BYTES))))
+    unknown = [b"\2" + plain[1:], b"\1\0\x91\x7f", b"\1\0\x91\xa1\xff"]
+    for data in [b"", b"{}", plain[:-1], compressed[:-1], b"\1\1" + huge, *unknown]:
+        assert wire.decode(data) is None
+
+
+def test_the_pace_follows_the_link_within_its_limits():
+    pace = Pace()
+    for _ in range(20):
+        pace.answered(0.01, was_full=True)
+    assert pace.window_bytes == MOST_WINDOW_BYTES
+    for _ in range(20):
+        pace.answered(3, was_full=True)
+    assert (pace.window_bytes, pace.patience_seconds) == (LEAST_WINDOW_BYTES, 6)
+    for _ in range(20):
+        pace.timed_out()
+    assert pace.patience_seconds == MOST_PATIENCE_SECONDS
