@@ -6,7 +6,6 @@ holds nothing that matters, so the cure for any of its faults is a restart.
 """
 
 import asyncio
-import contextlib
 import logging
 import secrets
 import shutil
@@ -109,12 +108,18 @@ class Network:
     async def flush(self) -> None:
         """Gives peers a moment to take the last records."""
         self._feed.send_waiting()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(FLUSH_SECONDS):
-                while self._own:
-                    await asyncio.sleep(0.02)
-                    if time.monotonic() - self._asked_at > ASKING_SECONDS and await self._feed.is_delivered():
-                        return
+        # In a task of its own, since the caller's may be unwinding from a cancellation.
+        waiting = asyncio.create_task(self._wait_until_taken())
+        try:
+            await asyncio.wait([waiting], timeout=FLUSH_SECONDS)
+        finally:
+            waiting.cancel()
+
+    async def _wait_until_taken(self) -> None:
+        while self._own:
+            await asyncio.sleep(0.02)
+            if time.monotonic() - self._asked_at > ASKING_SECONDS and await self._feed.is_delivered():
+                return
 
     async def run(self) -> None:
         """Until it is cancelled."""

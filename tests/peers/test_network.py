@@ -133,3 +133,16 @@ async def test_trimmed_records_come_as_a_snapshot_which_resumes_and_is_tried_aga
     assert lost
     assert (a.counts["snapshots_sent"], b.counts["snapshots_received"], b.network.problem) == (2, 1, None)
     assert b.counts["bytes_received"] < 2_000_000
+
+
+@with_mesh
+async def test_a_former_stream_delivers_nothing_once_its_member_has_another_origin(mesh):
+    a, b = await mesh.connected("ab")
+    a.write(b"in time")
+    await converged(a, b)
+    b.host.origin_of, b.host.gaps = lambda member: a.origin + 1, list
+    a.write(b"too late")
+    await a.network.flush()
+    a.network.tell(None, b"flushed")
+    await until(lambda: b.host.notes)
+    assert b.host.logs == {a.origin: [b"in time"]}
