@@ -90,7 +90,7 @@ class Follower:
         if self._origin is None or not isinstance(answer, wire.Consumer) or not answer.name.isalnum():
             return
         self._counts["follows"] += 1
-        self._pull_subject = subjects.pull(self.link.peer.login, origin, answer.name)
+        self._pull_subject = subjects.pull(origin, answer.name)
         self._frame_at = time.monotonic()
         while self._origin == self._host.origin_of(self.link.peer.id) == origin:
             if self._pulls and time.monotonic() - self._active_at > PULL_SECONDS + self.link.pace.patience_seconds:

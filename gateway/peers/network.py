@@ -29,7 +29,7 @@ from gateway.peers.host import Host
 from gateway.peers.link import Link, Signal
 from gateway.peers.repairs import Repairer, RepairServer
 from gateway.peers.server import Server
-from gateway.peers.server_config import listening_host, local_user, server_files
+from gateway.peers.server_config import STREAM_ACCOUNT, listening_host, local_user, server_files
 from gateway.peers.snapshots import SnapshotFetcher, SnapshotServer
 
 log = logging.getLogger(__name__)
@@ -168,19 +168,20 @@ class Network:
         host = listening_host(self._config.host, self._me)
         files = server_files(self._me, others, self._origin, self._key_file, host, password)
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        connections = {member.id: Connection(self.counts) for member in (self._me, *others)}
+        accounts = [STREAM_ACCOUNT, self._me.login, *(peer.login for peer in others)]
+        connections = {account: Connection(self.counts) for account in accounts}
         tasks = []
         try:
             async with self.server.running(files) as url:
                 try:
-                    for member in (self._me, *others):
-                        await connections[member.id].open(url, local_user(member), password)
-                    await self._feed.attach(connections[self._me.id])
-                    await connections[self._me.id].subscribe(subjects.ASKS, self._answer)
-                    self._own = connections[self._me.id]
+                    for account, connection in connections.items():
+                        await connection.open(url, local_user(account), password)
+                    await self._feed.attach(connections[STREAM_ACCOUNT])
+                    await connections[self._me.login].subscribe(subjects.ASKS, self._answer)
+                    self._own = connections[self._me.login]
                     self.counts["server_starts"] += 1
-                    for each, follower in followers.items():
-                        await follower.link.attach(connections[each])
+                    for follower in followers.values():
+                        await follower.link.attach(connections[follower.link.peer.login])
                         tasks.append(asyncio.create_task(follower.run()))
                     self._server_problem = None
                     await self._watch(followers, list(connections.values()), tasks)

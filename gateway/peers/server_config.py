@@ -11,6 +11,9 @@ from gateway.peers import subjects
 from gateway.peers.wire import MOST_MESSAGE_BYTES
 
 CONFIG_FILE = "server.conf"
+# The server answers a pull on any subject that the asker names, even one that deletes a stream. So the stream has an
+# account of its own, which no peer enters, and which lends out nothing but pulls.
+STREAM_ACCOUNT = "stream"
 STREAM_BYTES = 8 << 20
 # A silent link is closed after 6 to 8 s and dialled again each second. Otherwise TCP's back-off would keep it idle long
 # after a split has healed. A ping waits behind whatever is in flight, which `Pace` keeps to about a second.
@@ -18,9 +21,9 @@ PING_SECONDS, MOST_PINGS = 2, 3
 HANDSHAKE_SECONDS = 6
 
 
-def local_user(account: Member) -> str:
+def local_user(account: str) -> str:
     """No certificate can be mapped to it: it is no host name, and not allowed to a leaf."""
-    return f"gateway in {account.login}"
+    return f"gateway in {account}"
 
 
 def listening_host(configured: str | None, me: Member) -> str:
@@ -41,13 +44,14 @@ def server_files(
 ) -> dict[str, str]:
     """By name, in the folder where the server runs."""
     identity = f'cert_file: "{me.login}.pem", key_file: {_quoted(str(key_file.absolute()))}'
+    pulls = f"$JS.API.CONSUMER.MSG.NEXT.{subjects.stream(origin)}.*"
     tls = f"{identity}, timeout: {HANDSHAKE_SECONDS}"
 
-    def local(account: Member) -> str:
+    def local(account: str) -> str:
         return f'{{ user: "{local_user(account)}", password: "{password}", allowed_connection_types: [STANDARD] }}'
 
     def leaf(peer: Member) -> str:
-        publish = ", ".join(map(_quoted, subjects.peer_may_publish(me.login, origin, peer.login)))
+        publish = ", ".join(map(_quoted, subjects.peer_may_publish(origin, peer.login)))
         subscribe = ", ".join(map(_quoted, subjects.peer_may_subscribe(peer.login)))
         permissions = f"publish: {{ allow: [{publish}] }}, subscribe: {{ allow: [{subscribe}] }}"
         return f'{{ user: "{peer.login}", allowed_connection_types: [LEAFNODE], permissions: {{ {permissions} }} }}'
@@ -67,11 +71,16 @@ def server_files(
         'write_deadline: "30s"',
         f'jetstream {{ store_dir: "store", domain: "{me.login}", max_memory_store: {2 * STREAM_BYTES} }}',
         "accounts {",
-        f"  {me.login} {{ jetstream: enabled, users: [",
-        f"    {local(me)}",
+        f"  {STREAM_ACCOUNT} {{ jetstream: enabled, users: [ {local(STREAM_ACCOUNT)} ], exports: [",
+        f'    {{ service: "{pulls}", response_type: stream, response_threshold: "3s" }}',
+        "  ] }",
+        f"  {me.login} {{ imports: [",
+        f'    {{ service: {{ account: {STREAM_ACCOUNT}, subject: "{pulls}" }}, to: "{subjects.pull(origin, "*")}" }}',
+        "  ], users: [",
+        f"    {local(me.login)}",
         *(f"    {leaf(peer)}" for peer in others),
         "  ] }",
-        *(f"  {peer.login} {{ users: [ {local(peer)} ] }}" for peer in others),
+        *(f"  {peer.login} {{ users: [ {local(peer.login)} ] }}" for peer in others),
         "}",
         "leafnodes {",
         f"  host: {_quoted(host)}, port: {me.port}, no_advertise: true, reconnect: 1",

@@ -25,13 +25,12 @@ def answers(asker: str) -> str:
     return f"answer.{asker}."
 
 
-def pull(owner: str, origin: int, consumer: str) -> str:
-    return f"$JS.{owner}.API.CONSUMER.MSG.NEXT.{stream(origin)}.{consumer}"
+def pull(origin: int, consumer: str) -> str:
+    return f"pull.{stream(origin)}.{consumer}"
 
 
-def peer_may_publish(owner: str, origin: int, peer: str) -> list[str]:
-    """The server checks a pull both before and after it takes the domain out of the subject."""
-    return [ask(peer), pull(owner, origin, "*"), f"$JS.API.CONSUMER.MSG.NEXT.{stream(origin)}.*"]
+def peer_may_publish(origin: int, peer: str) -> list[str]:
+    return [ask(peer), pull(origin, "*")]
 
 
 def peer_may_subscribe(peer: str) -> list[str]:

@@ -17,7 +17,7 @@ from gateway.errors import GatewayError
 from gateway.peers import subjects, wire
 from gateway.peers.certificates import make_member
 from gateway.peers.server import find_server
-from gateway.peers.server_config import listening_host, local_user
+from gateway.peers.server_config import STREAM_ACCOUNT, listening_host, local_user
 from hil.harness import wait_until
 from tests.peers.network_support import Node, converged, until, with_mesh
 
@@ -50,7 +50,7 @@ async def client_of(node, account):
     password = re.search(r'password: "(\w+)"', (folder / "server.conf").read_text())[1]
     (url,) = json.loads(next(folder.glob("*.ports")).read_text())["nats"]
     assert url.startswith("nats://127.0.0.1:")
-    return await nats.connect(url, user=local_user(account.member), password=password, allow_reconnect=False)
+    return await nats.connect(url, user=local_user(account), password=password, allow_reconnect=False)
 
 
 def test_a_missing_server_is_explained():
@@ -161,12 +161,17 @@ async def test_a_peer_cannot_change_our_stream_nor_speak_or_listen_for_another(m
         (subjects.notes(c.member.login), forged_note),
         (subjects.ask(c.member.login), wire.encode(wire.SnapshotRequest(1, 0, 1))),
     ]:
-        peer = await client_of(b, a)
+        peer = await client_of(b, a.member.login)
         await peer.publish(subject, data, f"{subjects.answers(c.member.login)}1")
         await peer.flush()
         await peer.close()
 
-    peer = await client_of(b, a)
+    peer = await client_of(b, a.member.login)
+    pull = b.network._followers[a.member.id]._pull_subject
+    for operation in ("PURGE", "DELETE"):
+        await peer.publish(pull, b'{"no_wait": true}', f"$JS.API.STREAM.{operation}.{stream}")
+    for reply in (subjects.LOG, subjects.notes(c.member.login)):
+        await peer.publish(pull, b'{"no_wait": true}', reply)
     overheard = await peer.subscribe(subjects.notes(c.member.login))
     await peer.flush()
     await asyncio.sleep(0.3)
@@ -174,7 +179,7 @@ async def test_a_peer_cannot_change_our_stream_nor_speak_or_listen_for_another(m
     a.network.tell(c.member.id, b"genuine")
     await converged(a, b, c)
     await until(lambda: c.host.notes)
-    owner = await client_of(a, a)
+    owner = await client_of(a, STREAM_ACCOUNT)
     state = json.loads((await owner.request(f"$JS.API.STREAM.INFO.{stream}", timeout=10)).data)["state"]
     assert (state["messages"], a.counts["server_faults"]) == (2, 0)
     assert c.host.notes == [(a.member.id, b"genuine")]
