@@ -9,11 +9,13 @@ from gateway.core.answers import HELD, Answer, Answers
 from gateway.core.assembly import arrivals, assemble
 from gateway.core.attempts import Attempts, Frames
 from gateway.core.crashes import Crashes
+from gateway.core.following import Following
 from gateway.core.frame import Frame
 from gateway.core.ids import Ids, ids_table
 from gateway.core.intake import Intake
 from gateway.core.log import Effects, Event, Instant
 from gateway.core.meta import read_meta, write_meta
+from gateway.core.replication import Again, Parts, Replicate
 from gateway.core.retention import Rejects, Retention
 from gateway.core.schedule import Schedule
 from gateway.core.schema import apply_schema, read_catalog
@@ -37,13 +39,18 @@ _TIME_OUTS_PER_BATCH = 500
 
 
 class Engine:
-    """Call `begin`, commit on the connection, then `committed`; or `roll_back` if either fails.
+    """Call `begin` and `finish`, commit on the connection, then `committed`; or `roll_back` if either fails.
 
     While `has_chores` is set, it has more to do even if no event comes.
     """
 
     def __init__(
-        self, site: Site, db: sqlite3.Connection, monotonic: Callable[[], float], event_by_event: bool = False
+        self,
+        site: Site,
+        db: sqlite3.Connection,
+        monotonic: Callable[[], float],
+        event_by_event: bool = False,
+        replicate: Replicate | None = None,
     ) -> None:
         self.site, self.db = site, db
         self.counts: Counter[tuple[str, str]] = Counter()
@@ -60,6 +67,14 @@ class Engine:
         steps = list(assemble(site, self._sql, crashes := Crashes(db)))
         self._timed = [step for step in steps if isinstance(step, TimedStep)]
         self._alarms = [step for step in steps if isinstance(step, Alarm)]
+        publishers, brokers = [step for step in steps if isinstance(step, Publish)], site.settings.brokers
+        self._answers = {
+            stream: [Answers(db, pipeline, publishers, brokers) for pipeline in site.downstream(stream)]
+            for stream in site.streams
+        }
+        self._replication = replicate and replicate(
+            Parts(site, self._sql, self._ids, Following(site, db, steps, self._ids), self._alarms, self._answers)
+        )
         self._open(steps, crashes)
 
         self._intake = Intake(site, db)
@@ -70,15 +85,13 @@ class Engine:
         self.last_seq: int = max(seq or 0 for seq in [read_meta(db, "seq"), *newest])
         self._taken_seq = self.last_seq
         self._schedule = Schedule(steps, event_by_event)
-        publishers = [step for step in steps if isinstance(step, Publish)]
-        self._answers = {
-            stream: [Answers(db, pipeline, publishers) for pipeline in site.downstream(stream)]
-            for stream in site.streams
-        }
 
     def take_connection(self) -> None:
         """Needed only if another engine was made on the same connection meanwhile, and given up."""
         self._sql.install()
+        if self._replication:
+            self._replication.rolled_back()
+            self._replication.install()
 
     def hold(self, stream: str, is_held: bool, age: int) -> None:
         """Call it between transactions."""
@@ -93,6 +106,7 @@ class Engine:
         """A whole transaction, for callers that have nothing to add to it."""
         try:
             effects = self.begin(events, now, tick, is_end)
+            self.finish(effects)
             self.db.execute("COMMIT")
         except BaseException:
             self.roll_back()
@@ -101,40 +115,20 @@ class Engine:
         return effects
 
     def begin(self, messages: Sequence[Event], now: Instant, tick: bool = False, is_end: bool = False) -> Effects:
-        """Open a transaction and run the messages' events in it. They are numbered from `last_seq + 1`.
+        """Open a transaction and run the messages' events in it. They are numbered from `effects.first_seq`.
 
         `is_end` closes what is open. Repeat it, with no events, while there are chores.
         """
-        self._sql.wall = now.wall
-        attempts = Attempts(self.db, self._undo, self._sql.seconds)
-        while True:
-            effects = Effects(now, (), self.last_seq + 1, is_end, closes_windows=self.is_live or is_end)
-            self._taken_seq = self.last_seq
-            self.db.execute("BEGIN IMMEDIATE")
-            try:
-                if messages:
-                    self._decide(attempts, messages, effects)
-                if self._timed and (tick or is_end or self._has_time_outs_left):
-                    self._time_out(attempts, effects)
-                break
-            except Overtime:
-                self.roll_back()
-        events = effects.events
-        if effects.rejects or effects.set_aside:
-            self.rejects.record(effects)
-        if tick and self.is_live:
-            self._tick(now.age)
-        # The streams' last rows tell a restart where the numbering stands, unless those rows go or never came.
-        has_time_outs = self._taken_seq > self.last_seq + len(events)
-        if has_time_outs:
-            self.save_age(now.age)  # or a crash would set the age back, and timers would wait for it to catch up
-        if effects.repeats or effects.rejects or effects.held or has_time_outs or self._retention.expired:
-            write_meta(self.db, "seq", self._taken_seq)
-        expired = self._retention.expired
-        needed_after = self._windows.save(self._taken_seq, now.age, len(events), expired)
-        is_pruning = bool(expired) and self._retention.prune(len(events), needed_after)
-        self.has_chores = is_pruning or self._has_time_outs_left
-        return effects
+        return self._begin(messages, tick, lambda: Effects(now, (), 0, is_end, closes_windows=self.is_live or is_end))
+
+    def begin_aside(self, now: Instant) -> Effects:
+        """Open a transaction that only serves peers, while a batch waits for them."""
+        return self._begin((), False, lambda: Effects(now, is_aside=True))
+
+    def finish(self, effects: Effects) -> None:
+        """The last thing before the commit."""
+        if self._replication:
+            self._replication.finish(effects)
 
     def answer(self, places: range, effects: Effects) -> Answer | str:
         """For the messages at these places of the open transaction: their rows by pipeline, HELD, or their fault.
@@ -167,6 +161,8 @@ class Engine:
             window.committed()
         for alarm in self._alarms:
             alarm.committed()
+        if self._replication:
+            self._replication.committed()
 
     def roll_back(self) -> None:
         if self.db.in_transaction:
@@ -174,6 +170,43 @@ class Engine:
         self.rejects.rolled_back()
         self._intake.rolled_back()
         self._undo(self.last_seq + 1)
+        if self._replication:
+            self._replication.rolled_back()
+
+    def _begin(self, messages: Sequence[Event], tick: bool, no_effects: Callable[[], Effects]) -> Effects:
+        attempts = Attempts(self.db, self._undo, self._sql.seconds)
+        while True:
+            effects = no_effects()
+            now, effects.first_seq, self._sql.wall = effects.now, self.last_seq + 1, effects.now.wall
+            self.db.execute("BEGIN IMMEDIATE")
+            try:
+                if self._replication:
+                    self._replication.begin(attempts, effects)
+                self._taken_seq = effects.first_seq - 1
+                if messages:
+                    self._decide(attempts, messages, effects)
+                if self._timed and not effects.is_aside and (tick or effects.is_end or self._has_time_outs_left):
+                    self._time_out(attempts, effects)
+                break
+            except (Overtime, Again):
+                self.roll_back()
+        rows = effects.first_seq - 1 - self.last_seq + len(effects.events)
+        if effects.rejects or effects.set_aside:
+            self.rejects.record(effects)
+        if tick and self.is_live:
+            self._tick(now.age)
+        has_time_outs = self._taken_seq > self.last_seq + rows
+        if has_time_outs:
+            self.save_age(now.age)  # or a crash would set the age back, and timers would wait for it to catch up
+        # The streams' last rows tell a restart where the numbering stands, unless those rows go or never came.
+        has_gaps = effects.repeats or effects.rejects or effects.held or has_time_outs or rows > len(effects.events)
+        if has_gaps or self._retention.expired:
+            write_meta(self.db, "seq", self._taken_seq)
+        expired = self._retention.expired
+        needed_after = self._windows.save(self._taken_seq, now.age, rows, expired)
+        is_pruning = bool(expired) and self._retention.prune(rows, needed_after)
+        self.has_chores = is_pruning or self._has_time_outs_left
+        return effects
 
     def _open(self, steps: Sequence[Step], crashes: Crashes) -> None:
         """Bring the database in line with the site, and memory with the database: all or nothing."""
@@ -191,6 +224,10 @@ class Engine:
             self._windows.drop_others()
             if procedures:
                 crashes.open(" ".join(procedure.digest for procedure in procedures))
+            if self._replication:
+                self._replication.open()
+        if self._replication:
+            self._replication.committed()
         self.windows: list[Window] = list(self._windows)
 
     def _undo(self, seq: int) -> None:
@@ -201,7 +238,7 @@ class Engine:
 
     def _decide(self, attempts: Attempts, messages: Sequence[Event], effects: Effects) -> None:
         for frames in self._intake.take(messages, effects, self.holding.keys(), self.is_live):
-            first, self._taken_seq = self._taken_seq + 1, self.last_seq + len(effects.events)
+            first, self._taken_seq = self._taken_seq + 1, effects.first_seq - 1 + len(effects.events)
             attempts.run(self._attempt, frames, first, self._taken_seq + 1, effects)
 
     def _time_out(self, attempts: Attempts, effects: Effects) -> None:
@@ -255,4 +292,4 @@ class Engine:
             remember = self.site.streams[name].config.remember
             keeps[ids_table(name)] = keeps[name] if remember is None else remember
         keeps |= {pipeline.log.table: pipeline.keep for pipeline in self.site.pipelines.values()}
-        return keeps | {"_late": max(keeps.values())} if keeps else keeps
+        return keeps | dict.fromkeys(["_late", "_winners"], max(keeps.values())) if keeps else keeps

@@ -2,7 +2,7 @@
 
 import hashlib
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -29,9 +29,7 @@ class Ids:
     def admit(self, frame: Frame, effects: Effects) -> tuple[Frame, dict[int, str]]:
         """The rows that are new, and the reason for each `_seq` that reuses an id for something else."""
         seqs, ids, digests = frame.values("_seq"), self._ids(frame), self._digests(frame)
-        query = f"SELECT id, _seq, digest FROM {self._table} WHERE id IN (SELECT value FROM json_each(?))"
-        known = {row[0]: row[1:] for row in self._db.execute(query, (_encode(ids).decode(),))}
-        new, clashes = [], {}
+        known, new, clashes = self.known(ids), [], {}
         for at, (seq, identity, digest) in enumerate(zip(seqs, ids, digests, strict=True)):
             first_seq, first_digest = known.setdefault(identity, (seq, digest))
             if first_seq == seq:
@@ -48,6 +46,22 @@ class Ids:
         if new:
             self._inserter.insert(columns if len(new) == len(seqs) else [[c[at] for at in new] for c in columns])
         return frame.take(new), clashes
+
+    def known(self, ids: Sequence[str]) -> dict[str, tuple[int, bytes | None]]:
+        """Those that are remembered, each with its event's `_seq` and digest."""
+        query = f"SELECT id, _seq, digest FROM {self._table} WHERE id IN (SELECT value FROM json_each(?))"
+        return {row[0]: row[1:] for row in self._db.execute(query, (_encode(ids).decode(),))}
+
+    def since(self, first_seq: int) -> dict[int, str]:
+        return dict(self._db.execute(f"SELECT _seq, id FROM {self._table} WHERE _seq >= ?", (first_seq,)))
+
+    def adopt(self, frame: Frame, ids: Mapping[int, str], is_comparable: bool) -> None:
+        """Remember peers' events, by `_seq`. One may reuse an id that its gateway had forgotten."""
+        digests = self._digests(frame) if is_comparable else [None] * len(frame)
+        rows = [
+            (seq, ids[seq], digest) for seq, digest in zip(frame.values("_seq"), digests, strict=True) if seq in ids
+        ]
+        self._db.executemany(f"INSERT OR REPLACE INTO {self._table} VALUES (?, ?, ?)", rows)
 
     def forget_contents(self) -> None:
         """The stream's fields have changed, so earlier events can no longer be compared with their repeats."""

@@ -79,6 +79,8 @@ class Effects:
     # Whether the input is over, as at the end of a file; and whether windows may close for want of events.
     is_end: bool = False
     closes_windows: bool = True
+    # Whether the transaction is only for peers, and no port takes part.
+    is_aside: bool = False
     # Unless each message is one event: the `_seq` at which each begins, and then the end; and the parts of those
     # events that are being decided, or were rejected.
     starts: list[int] | None = None
@@ -104,8 +106,8 @@ class Effects:
         return Effects(self.now, self.events, self.first_seq, self.is_end)
 
     def event(self, seq: int) -> Event | None:
-        """None for a time-out."""
-        return self.events[seq - self.first_seq] if seq - self.first_seq < len(self.events) else None
+        """None for a time-out, and for what peers have caused."""
+        return self.events[seq - self.first_seq] if 0 <= seq - self.first_seq < len(self.events) else None
 
     def seqs(self, places: range) -> range:
         """The events of the messages at these places in the batch."""

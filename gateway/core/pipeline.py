@@ -12,7 +12,7 @@ from gateway.core.steps.machines import PatternPlan
 from gateway.core.steps.publish import Destination
 from gateway.core.steps.python import PythonProcedure, load_function
 from gateway.core.steps.score import VERSION_COLUMN
-from gateway.core.tables import PIPELINE_COLUMNS
+from gateway.core.tables import PEER_COLUMN, PIPELINE_COLUMNS
 from gateway.core.windows.patterns import Shape
 from gateway.decode.stream import Stream
 from gateway.errors import ConfigError, located, suggest
@@ -54,6 +54,10 @@ class Pipeline:
         return max((stream.config.lateness for stream in self.streams), default=0)
 
     @property
+    def is_replicated(self) -> bool:
+        return any(stream.config.replicate for stream in self.streams)
+
+    @property
     def idle(self) -> int:
         """Even with no `idle`, a key's windows close before the key is forgotten."""
         return max((each.config.idle for each in self.streams if each.config.idle is not None), default=self.forget)
@@ -68,14 +72,15 @@ class Pipeline:
     def stored(self) -> dict[str, str]:
         """The row's column for each of the log's. To answer a repeat, all that publishing reads is kept."""
         own = [*PIPELINE_COLUMNS, *["_n"] * self.log.has_many_rows]
-        stored = {name: name for name in [*own, *self.columns, *self._version]}
+        stored = {name: name for name in [*own, *self.columns, *self._version, *[PEER_COLUMN] * self.is_replicated]}
         has_repeats = any(stream.config.id for stream in self.streams)
         needed = [name for each in self.destinations if has_repeats and not each.on for name in each.inputs]
         return stored | {f"_for_{name}": name for name in needed if name not in stored}
 
     @property
     def log_columns(self) -> Columns:
-        return {column: self.row.get(source, "int") for column, source in self.stored.items()}
+        kinds: Columns = self.row | {PEER_COLUMN: "text"}
+        return {column: kinds.get(source, "int") for column, source in self.stored.items()}
 
     @property
     def current_columns(self) -> Columns:
@@ -194,7 +199,8 @@ class Stages:
             texts = [alarm.when, alarm.clear or f"NOT ({alarm.when}\n)"]
             conditions = compile_conditions(texts, self._pipeline.row, self._sandbox)
         to = self._settings.broker_for(next((stream.config.source for stream in self._pipeline.streams), None))
-        return AlarmPlan(alarm.name or self._pipeline.name, alarm, conditions, to, self._settings.limits.watched_keys)
+        name, most_keys = alarm.name or self._pipeline.name, self._settings.limits.watched_keys
+        return AlarmPlan(name, alarm, conditions, to, most_keys, self._pipeline.is_replicated)
 
     def _destination(self, publish: dataflow.Publish) -> Destination:
         pipeline, sources = self._pipeline, self._settings.sources

@@ -10,6 +10,7 @@ import msgspec
 from gateway.core.ids import Ids, ids_table
 from gateway.core.site import Site
 from gateway.core.tables import PIPELINE_COLUMNS, log_definition, stream_columns
+from gateway.core.triggers import drop_triggers, guard_rules
 from gateway.core.usersql import is_event_fault
 from gateway.errors import ConfigError, located
 from gateway.sql.kinds import lookup
@@ -46,6 +47,7 @@ def apply_schema(db: sqlite3.Connection, site: Site, ids: Mapping[str, Ids]) -> 
     db.execute("PRAGMA foreign_keys = OFF")
     db.execute("BEGIN IMMEDIATE")
     try:
+        drop_triggers(db)
         check_schema(db, site)
         changes = list(_changes(db, site))
         for name, old, new in changes:
@@ -56,6 +58,7 @@ def apply_schema(db: sqlite3.Connection, site: Site, ids: Mapping[str, Ids]) -> 
                 cause, fix = f"it has rows that refer to nothing in `{orphan[2]}`", "Leave that foreign key out."
                 raise ConfigError(cause, fix, f"tables.{name}.columns", str(site.settings.file))
         _make_indexes(db, site)
+        guard_rules(db, site.merging)
         with located(file=str(site.settings.file)):
             yield
         db.execute("COMMIT")

@@ -4,6 +4,8 @@ from gateway.decode.stream import Stream
 from gateway.values import SQL_TYPES, Columns, quoted
 
 PIPELINE_COLUMNS: Columns = {"_seq": "int", "_time": "time"}
+# The name of the gateway that decided a row, unless that was this one.
+PEER_COLUMN = "_peer"
 BUILT_IN: dict[str, Columns] = {
     "rejects": PIPELINE_COLUMNS | {"stream": "text", "topic": "text", "reason": "text", "payload": "any"},
     "alarms": {
@@ -14,6 +16,19 @@ BUILT_IN: dict[str, Columns] = {
         "raised_at": "time",
         "cleared_at": "time",
         "acknowledged_at": "time",
+        "_peer": "text",
+        "_id": "int",
+    },
+    "_conflicts": {
+        "id": "int",
+        "_time": "time",
+        "what": "text",
+        "name": "text",
+        "key": "text",
+        "field": "text",
+        "kept": "any",
+        "lost": "any",
+        "gateway": "text",
     },
     "_late": PIPELINE_COLUMNS | {"pipeline": "text", "key": "text", "reason": "text"},
     "_held": {"id": "int", "stream": "text", "topic": "text", "payload": "any", "arrived": "time"},
@@ -34,7 +49,8 @@ BUILT_IN: dict[str, Columns] = {
 def stream_columns(stream: Stream) -> Columns:
     own: Columns = {"_seq": "int", "_time": "time", "_arrived": "time"}
     flag: Columns = {"_clock_unset": "bool"} if stream.has_clock else {}
-    return own | stream.columns | flag
+    peer: Columns = {PEER_COLUMN: "text"} if stream.config.replicate else {}
+    return own | stream.columns | flag | peer
 
 
 def log_definition(columns: Columns, typed: bool) -> str:

@@ -1,11 +1,14 @@
 """Running users' SQL on the writer's connection, under a time limit."""
 
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
+from typing import TypeVar
 
 from gateway.errors import EventError
 from gateway.sql.functions import Faults, add_functions
+
+Row = TypeVar("Row")
 
 _STEPS_BETWEEN_CHECKS = 20_000
 _EVENT_FAULTS = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_MISMATCH, sqlite3.SQLITE_TOOBIG)
@@ -30,17 +33,30 @@ class UserSql:
         self._aborted: str | None = None
         self.faults = Faults()
         self.wall = 0
+        # For triggers: whether a peer's change is being written; and, if they need it, the event whose procedure runs.
+        self.is_merging = self.tracks_events = False
+        self.seq = 0
         self.install()
 
     def install(self) -> None:
         add_functions(self.db, self.faults)
         self.db.create_function("abort", 1, self._abort)
         self.db.create_function("now", 0, lambda: self.wall, deterministic=True)
+        self.db.create_function("_is_merging", 0, lambda: self.is_merging)
         self.db.set_progress_handler(self._is_late, _STEPS_BETWEEN_CHECKS)
 
     @property
     def has_aborted(self) -> bool:
         return self._aborted is not None
+
+    def each(self, seqs: Iterable[int], rows: Iterable[Row]) -> Iterable[Row]:
+        """The rows, with `seq` following them as they are taken."""
+
+        def tracked() -> Iterator[Row]:
+            for self.seq, row in zip(seqs, rows, strict=True):
+                yield row
+
+        return tracked() if self.tracks_events else rows
 
     def extend(self) -> None:
         """The time limit begins again."""
@@ -51,7 +67,7 @@ class UserSql:
         return self.db
 
     def __exit__(self, _: type | None, error: BaseException | None, __: TracebackType | None) -> None:
-        self._deadline = None
+        self._deadline, self.seq = None, 0
         if isinstance(error, sqlite3.Error):
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_INTERRUPT:
                 raise Overtime from None

@@ -6,8 +6,9 @@ import queue
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 from gateway.core.engine import Engine
 from gateway.core.log import Effects, Event, Instant
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _QUICK_COMMIT_SECONDS = 0.001
 _SECONDS_BETWEEN_TICKS = 1.0
-_SECONDS_BETWEEN_RETRIES = 1.0
+_SECONDS_BETWEEN_RETRIES, _SECONDS_BETWEEN_ASIDES = 1.0, 0.1
 # After any other failure, a failed fsync above all, a retry that succeeded would prove nothing.
 _PASSING_FAULTS = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_IOERR_SHMSIZE, sqlite3.SQLITE_IOERR_WRITE)
 
@@ -28,6 +29,19 @@ Result = TypeVar("Result")
 
 class Unavailable(Exception):
     """The gateway cannot see to this now, and the sender should try again."""
+
+
+class Peers(Protocol):
+    """What a batch may have to wait for."""
+
+    def borrowing(self) -> bool:
+        """Whether the open transaction should be run again, after `wait`, with shares that have been asked for."""
+
+    def committed(self, effects: Effects) -> bool:
+        """Send the batch's record. Says whether to `wait` until a peer has it."""
+
+    async def wait(self, aside: Callable[[], Awaitable[None]]) -> None:
+        """Peers may be waiting for us in turn, so it serves them meanwhile by calling `aside`."""
 
 
 class Committer:
@@ -79,6 +93,7 @@ class Runner:
         self._work = asyncio.Event()
         self._is_stopping = self._is_tick_due = False
         self.commits = 0
+        self.peers: Peers | None = None
         # Why nothing can be committed, and so nothing is acknowledged.
         self.stalled: str | None = None
 
@@ -151,7 +166,7 @@ class Runner:
                 break
             except sqlite3.Error as error:
                 self.engine.roll_back()
-                if getattr(error, "sqlite_errorcode", 0) not in _PASSING_FAULTS or self._is_stopping:
+                if not _is_passing(error) or self._is_stopping:
                     raise
                 if not self.stalled:
                     log.error("cannot commit: %s. Nothing is acknowledged until this passes.", error)
@@ -161,6 +176,8 @@ class Runner:
             log.warning("committing again")
             self.stalled = None
         self.engine.committed(effects)
+        if self.peers and self.peers.committed(effects):
+            await self.peers.wait(partial(self._aside, committer, now))
         for port in ports:
             port.release(effects)
 
@@ -169,18 +186,45 @@ class Runner:
     ) -> Effects:
         engine, changes = self.engine, self.engine.db.total_changes
         effects = engine.begin(events, now, tick)
+        while self.peers and self.peers.borrowing():
+            engine.roll_back()
+            await self.peers.wait(partial(self._aside, committer, now))
+            effects = engine.begin(events, now, tick)
         for port in ports:
             port.write(engine, effects)
         if is_last:
             engine.save_age(now.age)
-        if engine.db.total_changes == changes:
-            engine.db.execute("COMMIT")
+        await self._commit(committer, effects, changes)
+        return effects
+
+    async def _aside(self, committer: Committer, now: Instant) -> None:
+        engine, changes = self.engine, self.engine.db.total_changes
+        # These are the batch's to delete.
+        leaving, engine.rejects.leaving = engine.rejects.leaving, ()
+        try:
+            await self._commit(committer, effects := engine.begin_aside(now), changes)
+            engine.committed(effects)
+        except sqlite3.Error as error:
+            engine.roll_back()
+            if not _is_passing(error):
+                raise
+            await asyncio.sleep(_SECONDS_BETWEEN_ASIDES)
+        finally:
+            engine.rejects.leaving = leaving
+
+    async def _commit(self, committer: Committer, effects: Effects, changes_before: int) -> None:
+        self.engine.finish(effects)
+        if self.engine.db.total_changes == changes_before:
+            self.engine.db.execute("COMMIT")
         else:
             await committer.commit()
             self.commits += 1
-        return effects
 
     def _tick(self) -> None:
         self._is_tick_due = True
         self.wake()
         self._timer: asyncio.TimerHandle = asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_TICKS, self._tick)
+
+
+def _is_passing(error: sqlite3.Error) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) in _PASSING_FAULTS

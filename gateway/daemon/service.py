@@ -18,13 +18,14 @@ import uvloop
 from gateway import __version__
 from gateway.api.models import ModelRoutes
 from gateway.api.operations import OperationRoutes
+from gateway.api.peers import PeerRoutes
 from gateway.api.requests import Requests
 from gateway.api.server import HttpServer
 from gateway.config.load import load_settings
 from gateway.core.engine import Engine
 from gateway.core.port import Port
 from gateway.core.site import Site
-from gateway.core.steps.alarm import DRIFT_ALARM, MODEL_ALARM, SOURCE_ALARM
+from gateway.core.steps.alarm import DRIFT_ALARM, MODEL_ALARM, PEER_ALARM, SOURCE_ALARM
 from gateway.daemon.contact import Contact, announce, contact_file, reachable, token, url
 from gateway.daemon.runner import Runner, Unavailable
 from gateway.errors import ConfigError, GatewayError, located
@@ -38,12 +39,13 @@ from gateway.operations.holding import Holding
 from gateway.operations.reload import check_reloadable, successor
 from gateway.operations.retries import Retries
 from gateway.operations.tables import remove_uploads
+from gateway.peers.operations import PeerOperations, open_peering
 from gateway.sources.catalog import make_source
 from gateway.store.database import claim, explained, inspecting, lay_out_log, open_writer
 
 log = logging.getLogger(__name__)
 
-_STREAM_COUNTS = ("rows", "repeats", "ignored", "clock_unset", "rebirths", "rejects", "rejects_dropped")
+_STREAM_COUNTS = ("rows", "from_peers", "repeats", "ignored", "clock_unset", "rebirths", "rejects", "rejects_dropped")
 
 
 def serve(site: Site, on_ready: Callable[[], None] = lambda: None) -> None:
@@ -65,7 +67,11 @@ async def _run(site: Site, db: sqlite3.Connection, on_ready: Callable[[], None])
 class Service:
     def __init__(self, site: Site, db: sqlite3.Connection) -> None:
         self._settings, self._started = site.settings, time.monotonic()
-        self._runner = runner = Runner(Engine(site, db, time.monotonic))
+        peering = open_peering(site, db)
+        self._runner = runner = Runner(
+            Engine(site, db, time.monotonic, replicate=peering.replicate if peering else None)
+        )
+        self._peers = PeerOperations(runner, peering, self._rebuild_engine, self._fail)
         load_initial_tables(site, db)
         self._holding = Holding(runner)
         self._reloads: set[asyncio.Task[None]] = set()
@@ -87,9 +93,10 @@ class Service:
         routes = OperationRoutes(runner, holding, retries, acknowledgements, self._reload_when_settled)
         ports: list[Port] = [*self._sources, self._requests]
         async with AsyncExitStack() as stack:
-            http = HttpServer(
-                runner, token(settings, create=True), self._requests, [routes, ModelRoutes(self._models)], self.status
-            )
+            more_routes = ModelRoutes(self._models), PeerRoutes(self._peers)
+            http = HttpServer(runner, token(settings, create=True), self._requests, [routes, *more_routes], self.status)
+            self._peers.start()
+            stack.push_async_callback(self._peers.stop)
             stack.push_async_callback(self._models.stop)
             stack.push_async_callback(http.stop)
             stack.callback(self._requests.close)
@@ -137,6 +144,7 @@ class Service:
             ),
             HealthAlarm(MODEL_ALARM, db, models.troubles, lambda: models.supervisors),
             HealthAlarm(DRIFT_ALARM, db, models.drifts, lambda: models.supervisors),
+            HealthAlarm(PEER_ALARM, db, self._peers.health, self._peers.names),
         ]
 
     async def _reload_when_settled(self) -> None:
@@ -149,7 +157,7 @@ class Service:
         try:
             with located(file=str(file)), explained(self._settings.database):
                 site = self._next_site()
-                runner.engine = successor(runner.engine, site, runner.age())
+                runner.engine = successor(runner.engine, site, runner.age(), self._peers.replicate)
         except GatewayError as error:
             log.error("not reloaded, and the old configuration goes on: %s", error)
             raise
@@ -169,6 +177,12 @@ class Service:
         except GatewayError as error:
             log.error("a table's `load` failed: %s", error)
             raise GatewayError(f"the new configuration is in effect, but a table's `load` failed: {error}") from None
+
+    def _rebuild_engine(self) -> None:
+        """Call it between batches, once the gateway has entered a site."""
+        runner = self._runner
+        runner.engine = successor(runner.engine, runner.engine.site, runner.age(), self._peers.replicate)
+        self._holding.hold_streams()
 
     def _next_site(self) -> Site:
         settings = load_settings(self._settings.file)
@@ -227,6 +241,7 @@ class Service:
                 for name in engine.site.pipelines
             },
             "models": {name: _briefly(each.status()) for name, each in self._models.supervisors.items()},
+            "peers": self._peers.status(),
             "open_alarms": open_alarms,
             "windows": {
                 "keys": sum(len(window.resident) for window in engine.windows),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gateway.config import streams
-from gateway.core.meta import read_meta, write_meta
+from gateway.core.meta import JUNIOR, mark_unreplicated, read_meta, write_meta
 from gateway.core.site import Site
 from gateway.core.usersql import is_event_fault
 from gateway.decode.stream import Stream
@@ -83,6 +83,7 @@ def insert_missing(
                 if not is_event_fault(error):
                     raise
                 raise refusal(number, row, error) from None
+        mark_unreplicated(db)
     except BaseException:
         if db.in_transaction:
             db.execute("ROLLBACK TO load")
@@ -97,6 +98,7 @@ def load_initial_tables(
     site: Site, db: sqlite3.Connection, instead: Mapping[str, Sequence[Path]] | None = None
 ) -> None:
     """Each table's `load` file is read once, so that a row that was deleted since does not come back.
+    Of a site's gateways, only one reads that of a replicated table.
 
     `instead` gives some tables other files.
     """
@@ -116,7 +118,7 @@ def _load_once(site: Site, db: sqlite3.Connection, name: str, paths: Sequence[Pa
         return
     db.execute("BEGIN IMMEDIATE")
     try:
-        for path in paths:
+        for path in () if name in site.merging and read_meta(db, JUNIOR) else paths:
             insert_missing(db, name, *table_rows(site, name, path), may_append=True)
         write_meta(db, mark, 1)
         db.execute("COMMIT")

@@ -18,7 +18,7 @@ WHERE name = :name AND (:key IS NULL OR CAST(key AS TEXT) = :key) AND acknowledg
 
 def alarms_query(with_cleared: bool) -> str:
     where = "" if with_cleared else "WHERE cleared_at IS NULL"
-    return f"SELECT {', '.join(ALARM_FIELDS)} FROM alarms {where} ORDER BY rowid"
+    return f"SELECT {', '.join(ALARM_FIELDS)}, _peer AS peer FROM alarms {where} ORDER BY rowid"
 
 
 @dataclass

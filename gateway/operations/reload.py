@@ -9,6 +9,7 @@ from gateway.config.settings import Settings
 from gateway.config.types import Section
 from gateway.core.engine import Engine
 from gateway.core.meta import write_meta
+from gateway.core.replication import Replicate
 from gateway.core.site import Site
 from gateway.errors import ConfigError
 from gateway.files.tables import load_initial_tables
@@ -23,13 +24,13 @@ def check_reloadable(old: Settings, new: Settings) -> None:
         raise ConfigError("changing it needs a restart", "Restart the gateway, or put it back.", key, str(new.file))
 
 
-def successor(old: Engine, site: Site, age: int) -> Engine:
+def successor(old: Engine, site: Site, age: int, replicate: Replicate | None) -> Engine:
     """Call it between transactions. If it fails, the old engine goes on."""
     _rehearse_loads(site, old.db)
     old.save_age(age)
     write_meta(old.db, "seq", old.last_seq)
     try:
-        engine = Engine(site, old.db, time.monotonic)
+        engine = Engine(site, old.db, time.monotonic, replicate=replicate)
     except BaseException:
         old.take_connection()
         raise
@@ -51,6 +52,7 @@ def _rehearse_loads(site: Site, db: sqlite3.Connection) -> None:
 def _fixed_keys_changed(old: Settings, new: Settings) -> Iterator[str]:
     if old.data_dir != new.data_dir:
         yield "data_dir"
+    yield from (f"peers.{key}" for key in ("server", "host") if getattr(old.peers, key) != getattr(new.peers, key))
     yield from (f"sources.{name}" for name in sorted(old.sources.keys() ^ new.sources.keys()))
     yield from (f"sources.{name}.kind" for name, was in old.sources.items() if was.kind != new.sources[name].kind)
     sections: list[tuple[str, Section, Section]] = [("http", old.http, new.http), ("mqtt", old.mqtt, new.mqtt)]

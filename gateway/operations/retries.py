@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from gateway.core.engine import Engine
+from gateway.core.following import FROM_A_PEER
 from gateway.core.log import NOT_WHOLE, Effects, Event, Instant, Origin
 from gateway.daemon.runner import Runner
 from gateway.errors import ConfigError, GatewayError, suggest
@@ -101,6 +102,8 @@ class Retries:
         site = self._runner.engine.site
         if name in site.pipelines:
             return f"it is a row that pipeline `{name}` set aside, not an event"
+        if name == FROM_A_PEER:
+            return "it is a copy of an event that a peer has decided"
         if name not in site.streams:
             return f"`{name}` is no longer configured"
         if self._holding.status(name)["paused"]:

@@ -30,8 +30,9 @@ CREATE TABLE _crashes (event BLOB NOT NULL) STRICT;
 
 CREATE TABLE alarms (
   _seq INTEGER NOT NULL, name TEXT NOT NULL, key ANY, severity TEXT NOT NULL,
-  raised_at INTEGER NOT NULL, cleared_at INTEGER, acknowledged_at INTEGER
+  raised_at INTEGER NOT NULL, cleared_at INTEGER, acknowledged_at INTEGER, _peer TEXT, _id INTEGER
 ) STRICT;
+CREATE UNIQUE INDEX _alarms_by_id ON alarms (_id);
 CREATE INDEX _open_alarms ON alarms (name, key) WHERE cleared_at IS NULL;
 CREATE TABLE _alarm_names (name TEXT PRIMARY KEY, definition TEXT NOT NULL) STRICT, WITHOUT ROWID;
 CREATE TABLE _alarm_keys (
@@ -78,7 +79,36 @@ CREATE TABLE _sparkplug_births (
   stream TEXT NOT NULL, node TEXT NOT NULL, device TEXT NOT NULL, metrics BLOB NOT NULL, UNIQUE (stream, node, device)
 ) STRICT;
 CREATE TABLE _mqtt_sessions (name TEXT PRIMARY KEY, state BLOB NOT NULL) STRICT;
-CREATE TABLE _mqtt_retained (topic BLOB PRIMARY KEY, message BLOB NOT NULL) STRICT
+CREATE TABLE _mqtt_retained (topic BLOB PRIMARY KEY, message BLOB NOT NULL) STRICT;
+
+CREATE TABLE _peers (
+  id INTEGER PRIMARY KEY, name TEXT NOT NULL, host TEXT NOT NULL, port INTEGER NOT NULL, certificate TEXT NOT NULL,
+  seniority INTEGER NOT NULL, has_joined INTEGER NOT NULL, is_removed INTEGER NOT NULL
+) STRICT;
+CREATE TABLE _mesh_origins (
+  origin INTEGER PRIMARY KEY, member INTEGER NOT NULL, number INTEGER NOT NULL, clock INTEGER NOT NULL,
+  past BLOB NOT NULL, is_folded INTEGER NOT NULL
+) STRICT;
+CREATE TABLE _mesh_log (
+  origin INTEGER NOT NULL, number INTEGER NOT NULL, record BLOB NOT NULL, UNIQUE (origin, number)
+) STRICT;
+CREATE TABLE _mesh_tables (name TEXT PRIMARY KEY, shape BLOB NOT NULL, shown_as TEXT) STRICT, WITHOUT ROWID;
+CREATE TABLE _mesh_rows (
+  name TEXT NOT NULL, key BLOB NOT NULL, state BLOB NOT NULL, PRIMARY KEY (name, key)
+) STRICT, WITHOUT ROWID;
+CREATE TABLE _mesh_claims (
+  origin INTEGER NOT NULL, number INTEGER NOT NULL, place INTEGER NOT NULL, stream TEXT NOT NULL, id TEXT NOT NULL,
+  member INTEGER NOT NULL, handicap INTEGER NOT NULL, clock INTEGER NOT NULL, undo BLOB NOT NULL,
+  is_lost INTEGER NOT NULL, PRIMARY KEY (origin, number, place)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX _mesh_claims_by_id ON _mesh_claims (id);
+CREATE INDEX _mesh_lost_claims ON _mesh_claims (member) WHERE is_lost;
+CREATE TABLE _mesh_messages (receiver TEXT, messages BLOB NOT NULL) STRICT;
+CREATE TABLE _winners (_seq INTEGER PRIMARY KEY, decisions BLOB NOT NULL) STRICT;
+CREATE TABLE _conflicts (
+  id INTEGER PRIMARY KEY, _time INTEGER NOT NULL, what TEXT NOT NULL, name TEXT NOT NULL, key TEXT NOT NULL,
+  field TEXT, kept ANY, lost ANY, gateway TEXT NOT NULL
+) STRICT
 """
 
 

@@ -11,8 +11,9 @@ import msgspec
 from gateway.config import dataflow
 from gateway.core.frame import Frame
 from gateway.core.log import Effects, Message, Publication
+from gateway.core.meta import mark_unreplicated
 from gateway.core.steps.publish import Publish
-from gateway.core.steps.step import TimedStep
+from gateway.core.steps.step import Step, TimedStep
 from gateway.core.tables import BUILT_IN
 from gateway.core.usersql import UserSql
 from gateway.core.windows.machine import key_text
@@ -22,10 +23,12 @@ from gateway.times import DAY, SECOND
 from gateway.topics import is_level
 from gateway.values import for_json
 
-# For a port or a polled device that does not answer; a model that was taken back; and one whose rows have drifted.
-BUILT_IN_ALARMS = SOURCE_ALARM, MODEL_ALARM, DRIFT_ALARM = "_source", "_model", "_drift"
-ALARM_FIELDS = [name for name in BUILT_IN["alarms"] if name != "_seq"]
-RETURNING_ALARM = f"RETURNING {', '.join(ALARM_FIELDS)}"
+# For a port or a polled device that does not answer; a model that was taken back; one whose rows have drifted;
+# and a gateway that does not replicate.
+BUILT_IN_ALARMS = SOURCE_ALARM, MODEL_ALARM, DRIFT_ALARM, PEER_ALARM = "_source", "_model", "_drift", "_peer"
+ALARM_FIELDS = [name for name in BUILT_IN["alarms"] if not name.startswith("_")]
+RETURNING_ALARM = f"RETURNING {', '.join(ALARM_FIELDS)}, _peer"
+RAISE_ALARM = f"INSERT INTO alarms (_seq, name, key, severity, raised_at) VALUES (?, ?, ?, ?, ?) {RETURNING_ALARM}"
 _LONGEST_KEY_IN_TOPIC = 200
 # A reading older than this is taken to come from a clock that was set back, and counts.
 _MOST_OUT_OF_ORDER = 600 * SECOND
@@ -42,13 +45,16 @@ class AlarmPlan:
     to: str | None
     # How many keys it may watch for silence.
     most_keys: int
+    # Whether its events are replicated, so that a key means the same at every gateway, and any may clear it.
+    is_shared: bool = False
 
 
 def alarm_message(state: str, row: Sequence[Any]) -> Message:
     """For a row of `alarms`. A key is escaped to fit the topic, because an alarm must never fail to go out."""
+    *values, peer = row
     shown = {
-        name: for_json(BUILT_IN["alarms"][name], [value])[0] for name, value in zip(ALARM_FIELDS, row, strict=True)
-    }
+        name: for_json(BUILT_IN["alarms"][name], [value])[0] for name, value in zip(ALARM_FIELDS, values, strict=True)
+    } | ({"peer": peer} if peer else {})
     key = "" if shown["key"] is None else str(shown["key"])[:_LONGEST_KEY_IN_TOPIC]
     level = "".join(each if is_level(each) and each != "%" else quote(each, safe="") for each in key)
     return Message(f"alarms/{shown['name']}/{level}".encode(), msgspec.json.encode(shown | {"state": state}))
@@ -70,6 +76,7 @@ class Alarm(TimedStep):
         self.adds_to = {"alarms"}
         self._sql, self.plan, self._config, self._publishers = sql, plan, plan.config, publishers
         self._needed = list(dict.fromkeys(name for each in publishers for name in each.destination.inputs))
+        self._is_open = "name = ? AND key IS ? AND cleared_at IS NULL" + " AND _peer IS NULL" * (not plan.is_shared)
         self._states: dict[Hashable, _State] = {}
         self._journal: list[tuple[int, Hashable, _State | None]] = []
         # The age at which each key's hold or silence is up; and, from this transaction, what will replace those.
@@ -84,9 +91,8 @@ class Alarm(TimedStep):
         self._due = {key: age + wait for key, state in self._states.items() if not state.is_raised}
 
     def run(self, frame: Frame, effects: Effects) -> Frame:
-        names, conditions = self._config.key, self.plan.conditions
-        keys = frame.values(names[0]) if len(names) == 1 else list(frame.rows(names))
-        entries = zip(range(len(frame)), frame.values("_seq"), keys, strict=True)
+        conditions = self.plan.conditions
+        entries = zip(range(len(frame)), frame.values("_seq"), self._keys(frame), strict=True)
         if conditions is None:
             for at, seq, key in entries:
                 self._heard_from(frame, at, seq, key, effects)
@@ -115,6 +121,25 @@ class Alarm(TimedStep):
     def postpone(self, by: int) -> None:
         self._due = {key: due + by for key, due in self._due.items()}
 
+    def follow(self, seq: int, shown: Any) -> None:
+        """Replication has changed the key's rows in `alarms`."""
+        key, width = shown, len(self._config.key)
+        if width != 1:
+            try:
+                key = msgspec.json.decode(shown or "[]", type=tuple[int | float | str | None, ...])
+            except (ValueError, TypeError):
+                return  # the peer's alarm of this name has other keys
+        query = f"SELECT min(raised_at) FROM alarms WHERE {self._is_open}"
+        (since,) = self._sql.db.execute(query, (self.plan.name, shown)).fetchone()
+        if (since is not None) != (key in self._states and self._states[key].is_raised):
+            self._set(seq, key, None if since is None else _State(is_raised=True, since=since))
+
+    def hear_through_peer(self, frame: Frame, effects: Effects) -> None:
+        """A key that has moved to another gateway is not silent."""
+        for seq, key in zip(frame.values("_seq"), self._keys(frame), strict=True):
+            if key in self._states and not self._states[key].is_raised:
+                self._heard.append((seq, key, effects.now.age + (self._config.silent or 0)))
+
     def undo(self, seq: int) -> None:
         while self._heard and self._heard[-1][0] >= seq:
             self._heard.pop()
@@ -128,6 +153,10 @@ class Alarm(TimedStep):
             if key not in self._states or self._states[key].is_raised:
                 self._due.pop(key, None)
         self._heard, self._journal = [], []
+
+    def _keys(self, frame: Frame) -> Sequence[Hashable]:
+        names = self._config.key
+        return frame.values(names[0]) if len(names) == 1 else list(frame.rows(names))
 
     def _heard_from(self, frame: Frame, at: int, seq: int, key: Hashable, effects: Effects) -> None:
         if key not in self._states and len(self._states) >= self.plan.most_keys:
@@ -166,15 +195,12 @@ class Alarm(TimedStep):
 
     def _raise(self, seq: int, key: Hashable, time: int, row: dict[str, Any], effects: Effects) -> None:
         values = (seq, self.plan.name, self._shown(key), self._config.severity, time)
-        raised = self._sql.db.execute(
-            f"INSERT INTO alarms VALUES (?, ?, ?, ?, ?, NULL, NULL) {RETURNING_ALARM}", values
-        )
-        self._announce("raise", seq, raised.fetchall(), row, effects)
+        self._announce("raise", seq, self._sql.db.execute(RAISE_ALARM, values).fetchall(), row, effects)
         self._set(seq, key, _State(is_raised=True, since=time))
         effects.counts[self.owner, "alarms"] += 1
 
     def _clear(self, seq: int, key: Hashable, time: int, row: dict[str, Any], effects: Effects) -> None:
-        update = "UPDATE alarms SET cleared_at = max(raised_at, ?) WHERE name = ? AND key IS ? AND cleared_at IS NULL"
+        update = f"UPDATE alarms SET cleared_at = max(raised_at, ?) WHERE {self._is_open}"
         cleared = self._sql.db.execute(f"{update} {RETURNING_ALARM}", (time, self.plan.name, self._shown(key)))
         self._announce("clear", seq, cleared.fetchall(), row, effects)
 
@@ -210,13 +236,27 @@ class Alarm(TimedStep):
             self._states[key] = state
 
 
+class Hearing(Step):
+    """What peers' events do to an alarm on silence."""
+
+    def __init__(self, alarm: Alarm, takes: str) -> None:
+        super().__init__(alarm.owner, alarm.stage, [takes])
+        self._alarm = alarm
+
+    def run(self, frame: Frame, effects: Effects) -> Frame:
+        self._alarm.hear_through_peer(frame, effects)
+        return frame
+
+
 def retire_other_alarms(db: sqlite3.Connection, plans: Sequence[AlarmPlan]) -> None:
     """An alarm that is no longer configured, or now has other keys, could never clear."""
     wanted = {plan.name: repr((plan.config.key, plan.conditions is None)) for plan in plans}
     for name, definition in db.execute("SELECT name, definition FROM _alarm_names").fetchall():
         if wanted.get(name) != definition:
             now = "max(raised_at, unixepoch() * 1000000)"
-            db.execute(f"UPDATE alarms SET cleared_at = {now} WHERE name = ? AND cleared_at IS NULL", (name,))
+            own = "name = ? AND cleared_at IS NULL AND _peer IS NULL"
+            if db.execute(f"UPDATE alarms SET cleared_at = {now} WHERE {own}", (name,)).rowcount:
+                mark_unreplicated(db)
             db.execute("DELETE FROM _alarm_keys WHERE name = ?", (name,))
             db.execute("DELETE FROM _alarm_names WHERE name = ?", (name,))
     db.executemany("INSERT OR IGNORE INTO _alarm_names VALUES (?, ?)", wanted.items())

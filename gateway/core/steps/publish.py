@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import Any
 
@@ -56,6 +56,14 @@ class Publish(Step):
     def run(self, frame: Frame, effects: Effects) -> Frame:
         self.send(frame, effects, self.destination.retain)
         return frame
+
+    def with_verdict(self) -> "Publish | None":
+        """One whose messages show `ok` and `reason`, if they can."""
+        payload = self.destination.payload
+        if isinstance(payload, str):
+            return self if {"ok", "reason"}.intersection(PLACEHOLDER.findall(payload)) else None
+        destination = replace(self.destination, payload=list(dict.fromkeys([*payload, "ok", "reason"])))
+        return Publish(self._sql, self.owner, 0, destination, self._kinds)
 
     def send_or_count(self, frame: Frame, effects: Effects) -> None:
         """For a message that an alarm sends. Its failure must not keep the alarm from being raised."""

@@ -165,7 +165,7 @@ class RunPython(Step):
         with self._sql as db, self._time_limit():
             rows = [
                 self._run_one(db, Row(zip(self._columns, row, strict=True)), effects)
-                for row in frame.rows(self._columns)
+                for row in self._sql.each(frame.values("_seq"), frame.rows(self._columns))
             ]
         outcomes = Frame.of_rows(["ok", "reason", *self._returns], rows)
         effects.counts[self.owner, "refused"] += len(frame) - sum(outcomes.values("ok"))

@@ -8,6 +8,7 @@ from typing import Any
 from gateway.core.frame import Frame
 from gateway.core.log import Effects
 from gateway.core.steps.step import Step
+from gateway.core.tables import PEER_COLUMN
 from gateway.values import quoted
 
 _MOST_ROWS_PER_STATEMENT = 64
@@ -49,6 +50,8 @@ class Store(Step):
     def run(self, frame: Frame, effects: Effects) -> Frame:
         if "_n" in self._columns:
             frame = frame.plus({"_n": frame.numbers_in_event()})
+        if PEER_COLUMN in self._columns and PEER_COLUMN not in frame.columns:
+            frame = frame.plus({PEER_COLUMN: [None] * len(frame)})
         self._inserter.insert([frame.values(name) for name in self._columns.values()])
         effects.counts[self.owner, "rows"] += len(frame)
         return frame
@@ -67,3 +70,12 @@ class StoreCurrent(Step):
     def run(self, frame: Frame, effects: Effects) -> Frame:
         self._db.executemany(self._statement, compress(frame.rows(self._columns), frame.values("_key")))
         return frame
+
+
+class RefreshCurrent(StoreCurrent):
+    """For peers' events. The columns of the stages that they do not run stay as they were."""
+
+    def __init__(self, db: sqlite3.Connection, table: str, takes: str, columns: list[str]) -> None:
+        super().__init__(db, table, takes, columns)
+        updates = ", ".join(f"{name} = excluded.{name}" for name in map(quoted, columns))
+        self._statement = f"{self._statement.replace(' OR REPLACE', '', 1)} ON CONFLICT DO UPDATE SET {updates}"

@@ -1,0 +1,93 @@
+"""Peers' events: which of them are new, and which were decided twice."""
+
+import sqlite3
+from collections.abc import Callable
+from functools import partial
+
+from gateway.core.attempts import Attempts
+from gateway.core.following import Arrival
+from gateway.core.log import Effects
+from gateway.core.replication import Parts
+from gateway.mesh.claims import Entry, entries
+from gateway.mesh.draft import Draft
+from gateway.mesh.records import Dot, Events, Record, encode
+from gateway.mesh.replica import Replica
+from gateway.mesh.rows import Stamp
+
+_MOST_UNFOLLOWED = 100
+
+
+class Arrivals:
+    """For one transaction."""
+
+    def __init__(self, replica: Replica, parts: Parts, draft: Draft) -> None:
+        self._replica, self._parts, self._draft = replica, parts, draft
+        self._records: list[list[Arrival]] = []
+        # The streams and ids of the events that are waiting to be taken.
+        self._waiting: set[tuple[str, str]] = set()
+        # For each id whose decision is not the one stored here, that which stands.
+        self._winners: dict[tuple[str, str], bytes] = {}
+
+    def add(self, stamp: Stamp, record: Record) -> None:
+        """Call it once the record is in the log."""
+        replica, arrivals, place = self._replica, [], 0
+        for events in record.events:
+            stream = events.copies.stream
+            claims = entries(stamp, place, stream, record.member, record.is_frozen, events.claims)
+            place += len(claims)
+            ids = (
+                self._new_ids(stamp.origin, events, claims)
+                if claims
+                else dict.fromkeys(range(len(events.copies.events.rows)))
+            )
+            if stream in self._parts.following.streams:
+                arrivals.append(Arrival(replica.standing.name(record.member), events.copies, ids))
+            elif len(replica.unfollowed) < _MOST_UNFOLLOWED:
+                replica.unfollowed.add(stream)
+        if arrivals:
+            self._records.append(arrivals)
+
+    def add_claims(self, claims: list[Entry], had_seen: Callable[[Dot], bool]) -> None:
+        """From a snapshot, which has no events."""
+        rivals = self._replica.claims.rivals(claims, had_seen)
+        self._replica.claims.add(claims)
+        for claim in claims:
+            if others := rivals.get((claim.stream, claim.id)):
+                self._replica.claims.judge(claim, others)
+            elif claim.handicap > 1 and self._known(claim.stream, [claim.id]) and not claim.is_lost:
+                self._refuse(claim)
+
+    def take(self, db: sqlite3.Connection, attempts: Attempts, effects: Effects) -> None:
+        if self._records:
+            effects.first_seq += self._parts.following.take(attempts, self._records, effects.first_seq, effects)
+        for (stream, id), decisions in self._winners.items():
+            for seq in self._known(stream, [id]).values():
+                db.execute("INSERT OR REPLACE INTO _winners VALUES (?, ?)", (seq, decisions))
+
+    def _new_ids(self, origin: int, events: Events, claims: list[Entry]) -> dict[int, str | None]:
+        replica, stream, new = self._replica, events.copies.stream, dict[int, str | None]()
+        rivals = replica.claims.rivals(claims, partial(replica.log.had_seen, origin))
+        replica.claims.add(claims)
+        # Otherwise a known id without a rival is one that its gateway had seen and then forgotten: it is free again.
+        known = self._known(stream, [each.id for each in claims]) if rivals or events.has_gap else {}
+        for place, claim in enumerate(claims):
+            identity = (stream, claim.id)
+            is_known = claim.id in known or identity in self._waiting
+            if others := rivals.get(identity):
+                if replica.claims.judge(claim, others) and is_known:
+                    self._winners[identity] = encode(events.copies.decisions(place))
+            elif is_known and events.has_gap:
+                self._refuse(claim)
+            if not (is_known and (others or events.has_gap)):
+                new[place] = claim.id
+                self._waiting.add(identity)
+        return new
+
+    def _refuse(self, claim: Entry) -> None:
+        """Its rival is settled, and so may be known to us alone."""
+        self._replica.claims.mark_lost([claim[:3]])
+        self._draft.lost.append(claim[:3])
+
+    def _known(self, stream: str, ids: list[str]) -> dict[str, int]:
+        table = self._parts.ids.get(stream)
+        return {id: seq for id, (seq, _) in table.known(ids).items()} if table else {}

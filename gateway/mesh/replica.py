@@ -1,0 +1,95 @@
+"""One run of one member: all of replication that outlasts a reload. It is handed its clock and its bytes."""
+
+import sqlite3
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import BinaryIO, NamedTuple
+
+from gateway.mesh.claims import Claims
+from gateway.mesh.escrow import Escrow
+from gateway.mesh.inbox import Inbox
+from gateway.mesh.log import Log
+from gateway.mesh.members import Member, Standing
+from gateway.mesh.state import State
+from gateway.mesh.talk import Talk, Wait
+from gateway.mesh.upkeep import Upkeep
+
+_MOST_ROUNDS_OF_BORROWING = 8
+
+
+class Offer(NamedTuple):
+    snapshot: BinaryIO
+    # Called with None once it is committed, or with the reason why it cannot be used.
+    on_end: Callable[[str | None], None]
+
+
+class Replica:
+    def __init__(
+        self, db: sqlite3.Connection, member: int, origin: int, age: Callable[[], int], known: Iterable[Member] = ()
+    ) -> None:
+        self.db, self.age = db, age
+        self.standing, self.log, self.state = Standing(db, member, known), Log(db, origin), State(db)
+        self.inbox, self.escrow = Inbox(self.log), Escrow(self.state, self.standing)
+        self.claims = Claims(db, self.state, self.standing, self.escrow)
+        self.talk = Talk(self.log, self.inbox, self.standing, age)
+        self.upkeep = Upkeep(db, self.standing, self.log, self.talk, self.claims, self.escrow, age)
+        self.offer: Offer | None = None
+        # Our committed records that are yet to be sent, with their numbers.
+        self.written: list[tuple[int, bytes]] = []
+        self.counts: Counter[str] = Counter()
+        # The tables that this gateway's configuration has; and the streams that peers replicate and it does not.
+        self.shown: set[str] = set()
+        self.unfollowed: set[str] = set()
+
+    @property
+    def has_work(self) -> bool:
+        """Whether a transaction is wanted, even with no event."""
+        talk = self.talk
+        return bool(
+            self.inbox.has_ready
+            or self.offer
+            or any(talk.ripe_asks(lambda origin: self.log.cursors.get(origin, 0)))
+            or not all(peer.is_fenced for peer in talk.knowledge.peers.values())
+            or (self.claims.has_lost and not self.standing.is_frozen)
+            or self.upkeep.is_due
+        )
+
+    @property
+    def is_witnessed(self) -> bool:
+        """Whether some peer has all of this run's records."""
+        origin, peers = self.log.origin, self.talk.knowledge.peers.values()
+        return max((peer.cursors.get(origin, 0) for peer in peers), default=0) >= self.log.cursors.get(origin, 0)
+
+    def borrow(self, last: Wait | None, patience: int) -> Wait | None:
+        """Ask for the shares that the open transaction lacked. It should then roll back, wait, and run again."""
+        self.talk.wait = None
+        if not self.escrow.shortfalls or self.standing.is_frozen:
+            return None
+        if last and (last.round >= _MOST_ROUNDS_OF_BORROWING or self.age() >= last.deadline):
+            return None
+        if not (wants := self.escrow.loans(self.talk.lenders())):
+            return None
+        wait = self.talk.ask(wants, last.deadline if last else self.age() + patience)
+        wait.round += last.round if last else 0
+        self.counts["borrows"] += 1
+        return wait
+
+    def seek_witness(self, patience: int) -> Wait | None:
+        """Ask peers to say when they have all that is committed here. None if none is likely to."""
+        if not (members := self.talk.responsive()):
+            return None
+        wait = self.talk.ask({member: [] for member in members}, self.age() + patience)
+        wait.record = self.log.cursors.get(self.log.origin, 0)
+        return wait
+
+    def committed(self) -> None:
+        self.written += self.log.written
+        self.counts["records_written"] += len(self.log.written)
+        moved = self.log.committed()
+        for part in (self.state, self.inbox, self.escrow, self.claims, self.upkeep):
+            part.committed()
+        self.talk.committed(moved)
+
+    def rolled_back(self) -> None:
+        for part in (self.log, self.state, self.escrow, self.claims, self.upkeep):
+            part.rolled_back()

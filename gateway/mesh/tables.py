@@ -1,0 +1,198 @@
+"""A replicated table as SQL sees it, and the way between that and its merge state."""
+
+import sqlite3
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import msgspec
+
+from gateway.core.usersql import UserSql, is_event_fault
+from gateway.core.windows.state import encode_key
+from gateway.mesh.draft import Draft
+from gateway.mesh.records import THIS_RECORD, Change, Misfit, Shape, encode
+from gateway.mesh.rows import LEAVES_GHOST, UPDATED, Cells, Row, balance, is_beyond, living, shown_cells, shown_values
+from gateway.mesh.state import Rows, State, decode_row
+from gateway.sql.merging import Merging
+from gateway.values import quoted
+
+Key = tuple[Any, ...]
+_KEYS_PER_READ = (64, 8, 1)
+_WORDS_WITH_VALUES = ("NULL", "TRUE", "FALSE", "CURRENT_TIME", "CURRENT_DATE", "CURRENT_TIMESTAMP")
+_decode_key = msgspec.msgpack.Decoder(Key).decode
+
+
+def key_bytes(key: Key) -> bytes:
+    return encode_key(key) if float in map(type, key) else encode(key)
+
+
+class Table:
+    def __init__(self, sql: UserSql, state: State, name: str, merging: Merging) -> None:
+        self._sql, self._db, self._state = sql, sql.db, state
+        self.sql_name, self.name, self.merging = name, name.lower(), merging
+        self.rules = {column.lower(): rule for column, rule in merging.rules.items()}
+        self.shape = Shape([key.lower() for key in merging.keys], self.rules)
+        # The keys that local SQL may have written. One of a single column is its bare value.
+        self.touched: set[Any] = set()
+        self._flags = LEAVES_GHOST * ("escrow" in self.rules.values())
+        self._keys = list(map(quoted, merging.keys))
+        self._is_this_row = " AND ".join(f"{key} = ?" for key in self._keys)
+        self._select = f"SELECT {', '.join([*self._keys, *self._selected()])} FROM {quoted(name)}"
+        self._defaults: dict[str, Any] = {}
+
+    @property
+    def rows(self) -> Rows:
+        return self._state.tables[self.name]
+
+    def open(self) -> None:
+        self._state.learn(self.name, self.shape)
+        for _, name, _, _, default, _ in self._db.execute(f"PRAGMA table_info({quoted(self.sql_name)})").fetchall():
+            if default is not None:
+                is_bare_word = default.isidentifier() and default.upper() not in _WORDS_WITH_VALUES
+                value = default if is_bare_word else self._db.execute(f"SELECT {default}").fetchone()[0]
+                self._defaults[name.lower()] = value
+
+    def take_touched(self) -> list[Key]:
+        keys = list(zip(self.touched)) if len(self._keys) == 1 else list(self.touched)
+        self.touched.clear()
+        return keys
+
+    def own_keys(self) -> list[Key]:
+        return self._db.execute(f"SELECT {', '.join(self._keys)} FROM {quoted(self.sql_name)}").fetchall()
+
+    def all_keys(self) -> list[Key]:
+        return list(dict.fromkeys([*self.own_keys(), *(_decode_key(key) for key, _ in self.rows.stored())]))
+
+    def draft_changes(self, keys: Sequence[Key], draft: Draft, as_new: bool = False) -> None:
+        """Whatever makes the state agree with the table. `as_new` adds the table's rows to those that it has."""
+        rows, width, current = self.rows, len(self._keys), self._read(keys)
+        for key in keys:
+            row, found = rows[stored := key_bytes(key)], current.get(key)
+            if found is None:
+                change = self._deletion(stored, row, draft.member)
+            elif as_new or not row.lives:
+                change = self._insertion(stored, Row() if as_new else row, found[width:], draft.member)
+            else:
+                change = self._update(stored, row, found[width:], draft.member)
+            if change:
+                draft.add(rows, row, change)
+
+    def show(self, rows: Mapping[bytes, Row]) -> None:
+        """Make the table agree with these rows' state. Raises Misfit if it cannot hold one."""
+        gone, by_columns = [], defaultdict(list)
+        rules = self.rows.shape.rules
+        for key, row in rows.items():
+            if (values := shown_values(row, rules, self.rules)) is None:
+                gone.append(_decode_key(key))
+            else:
+                self._complete(values)
+                by_columns[tuple(values)].append((*_decode_key(key), *values.values()))
+        self._sql.is_merging = True
+        try:
+            self._write(f"DELETE FROM {quoted(self.sql_name)} WHERE {self._is_this_row}", gone)
+            for names, listed in by_columns.items():
+                self._write(self._upsert(names), listed)
+        finally:
+            self._sql.is_merging = False
+            self.touched.clear()
+
+    def show_all(self) -> None:
+        extra, after = set(map(key_bytes, self.own_keys())), b""
+        while page := self.rows.page(after):
+            self.show({key: decode_row(state) for key, state in page})
+            extra.difference_update(key for key, _ in page)
+            after = page[-1][0]
+        self.show(dict.fromkeys(extra, Row()))
+
+    def _selected(self) -> Iterable[str]:
+        """An expression for each column that has a rule."""
+        return map(quoted, self.rules)
+
+    def _complete(self, values: dict[str, Any]) -> None:
+        """For tables that show other columns than they replicate."""
+
+    def _upsert(self, names: Sequence[str]) -> str:
+        columns = [*self._keys, *map(quoted, names)]
+        updates = ", ".join(f"{name} = excluded.{name}" for name in map(quoted, self._updated()))
+        marks, action = ", ".join("?" * len(columns)), f"UPDATE SET {updates}" if updates else "NOTHING"
+        target = f"{quoted(self.sql_name)} ({', '.join(columns)})"
+        return f"INSERT OR ABORT INTO {target} VALUES ({marks}) ON CONFLICT DO {action}"
+
+    def _updated(self) -> Collection[str]:
+        return self.rules
+
+    def _write(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
+        try:
+            try:
+                self._db.executemany(statement, rows)
+            except sqlite3.IntegrityError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_CONSTRAINT_CHECK:
+                    raise
+                # What a peer has committed stands, whatever our CHECK says.
+                self._db.execute("PRAGMA ignore_check_constraints = ON")
+                try:
+                    self._db.executemany(statement, rows)
+                finally:
+                    self._db.execute("PRAGMA ignore_check_constraints = OFF")
+        except sqlite3.Error as error:
+            if not is_event_fault(error):
+                raise
+            raise Misfit(f"a row does not fit `{self.sql_name}`: {error}") from None
+
+    def _read(self, keys: Sequence[Key]) -> dict[Key, tuple[Any, ...]]:
+        width = len(self._keys)
+        return {row[:width]: row for row in chain.from_iterable(self._queries(keys))}
+
+    def _queries(self, keys: Sequence[Key]) -> Iterator[sqlite3.Cursor]:
+        if len(self._keys) > 1:
+            yield from (self._db.execute(f"{self._select} WHERE {self._is_this_row}", key) for key in keys)
+            return
+        values, at = [key[0] for key in keys], 0
+        for size in _KEYS_PER_READ:
+            query = f"{self._select} WHERE {self._keys[0]} IN ({','.join('?' * size)})"
+            while at + size <= len(values):
+                yield self._db.execute(query, values[at : (at := at + size)])
+
+    def _deletion(self, key: bytes, row: Row, member: int) -> Change | None:
+        spent = {
+            name: {member: -amount} for name in row.shares if name in self.rules and (amount := balance(row, name))
+        }
+        ends = [(life.origin, life.number) for life in row.lives] if living(row) else []
+        return Change(key, shares=spent, ends=ends) if ends or spent else None
+
+    def _insertion(self, key: bytes, row: Row, values: Sequence[Any], member: int) -> Change | None:
+        ghost = None if living(row) else shown_values(row, self.rows.shape.rules, self.rules)
+        if ghost and [ghost.get(name, self._defaults.get(name)) for name in self.rules] == list(values):
+            return None
+        change = Change(key, THIS_RECORD, {}, self._flags, {}, [(life.origin, life.number) for life in living(row)])
+        for (name, rule), value in zip(self.rules.items(), values, strict=True):
+            if rule != "escrow":
+                change.cells[name] = (value, 0) if rule == "lww" else value
+            elif gain := value - balance(row, name):
+                change.shares[name] = {member: gain}
+        return change
+
+    def _update(self, key: bytes, row: Row, values: Sequence[Any], member: int) -> Change | None:
+        if not (lives := living(row)):
+            return self._insertion(key, row, values, member)
+        life, cells, shares = lives[0], {}, {}
+        was: Cells = life.cells if len(lives) == 1 else shown_cells(row, self.rows.shape.rules) or {}
+        for (name, rule), value in zip(self.rules.items(), values, strict=True):
+            if rule == "lww":
+                clock, _, old = was.get(name) or (0, 0, self._defaults.get(name))
+                if value != old:
+                    cells[name] = (value, clock)
+            elif rule == "counter":
+                if delta := value - sum(was[name].values()) if name in was else value:
+                    cells[name] = (delta + 2**63) % 2**64 - 2**63
+            elif rule == "escrow":
+                if gain := value - balance(row, name):
+                    shares[name] = {member: gain}
+            elif value != was.get(name, self._defaults.get(name)):
+                if name in was and not is_beyond(rule, value, was[name]):
+                    return self._insertion(key, row, values, member)  # only deleting the row can have set it back
+                cells[name] = value
+        if not cells and not shares:
+            return None
+        return Change(key, (life.origin, life.number), cells, UPDATED | life.flags & LEAVES_GHOST, shares)
