@@ -13,6 +13,7 @@ from gateway.cli import operations
 from gateway.cli.batch import batch
 from gateway.cli.model import model
 from gateway.cli.options import AsJson, ConfigFile
+from gateway.cli.peer import peer
 from gateway.errors import ConfigError, GatewayError
 
 app = typer.Typer(
@@ -40,8 +41,13 @@ def _root(
 
 @app.command()
 def demo(
-    example: Annotated[str, typer.Option(metavar="NAME", help="The example to run.")] = "pump",
-    seconds: Annotated[float | None, typer.Option(min=0, help="Stop after this long.")] = None,
+    example: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The example to run. Default: pump, or stores with --peers.")
+    ] = None,
+    peers: Annotated[
+        int | None, typer.Option(min=2, max=9, metavar="N", help="Run N gateways as one site, and cut one off.")
+    ] = None,
+    seconds: Annotated[float | None, typer.Option(min=0, help="Stop the devices after this long.")] = None,
     devices_only: Annotated[
         bool, typer.Option("--devices-only", help="Send to your own running gateway, made by `gateway init`.")
     ] = False,
@@ -51,12 +57,18 @@ def demo(
     from gateway.cli.demo import run_demo, run_devices
     from gateway.config.load import load_settings
 
-    if devices_only:
-        run_devices(example, load_settings(config), seconds)
+    if peers and (devices_only or config):
+        raise ConfigError("--peers makes its own gateways", "Leave out --devices-only and --config.")
+    if peers:
+        from gateway.cli.demo_story import run_story
+
+        run_story(example, peers, seconds)
+    elif devices_only:
+        run_devices(example or "pump", load_settings(config), seconds)
     elif config:
         raise ConfigError("a demo makes its own site", "Add --devices-only to send simulated events to yours.")
     else:
-        run_demo(example, seconds)
+        run_demo(example or "pump", seconds)
 
 
 @app.command()
@@ -173,6 +185,7 @@ app.add_typer(operations.stream, name="stream")
 app.add_typer(operations.rejects, name="rejects")
 app.add_typer(operations.alarms, name="alarms")
 app.add_typer(model, name="model")
+app.add_typer(peer, name="peer")
 
 
 def main() -> None:
