@@ -13,4 +13,5 @@ class Peers(Section):
     # By default the gateway's own address if that is one of this machine's, and otherwise all of them.
     host: str | None = None
     log_size: Bytes = default("1GiB")
+    history_size: Bytes = default("16MiB")
     borrow_time: Microseconds = default("500ms")

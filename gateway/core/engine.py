@@ -292,4 +292,4 @@ class Engine:
             remember = self.site.streams[name].config.remember
             keeps[ids_table(name)] = keeps[name] if remember is None else remember
         keeps |= {pipeline.log.table: pipeline.keep for pipeline in self.site.pipelines.values()}
-        return keeps | dict.fromkeys(["_late", "_winners"], max(keeps.values())) if keeps else keeps
+        return keeps | dict.fromkeys(["_late", "_winners", "_mesh_spans"], max(keeps.values())) if keeps else keeps

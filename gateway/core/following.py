@@ -47,7 +47,8 @@ class Copies(msgspec.Struct, array_like=True):
 
 
 class Arrival(NamedTuple):
-    peer: str
+    # None for events that this gateway itself decided, before its database was lost.
+    peer: str | None
     copies: Copies
     # The events to take, by their places, each with its id if it has one.
     ids: dict[int, str | None]
@@ -57,6 +58,7 @@ class Following:
     def __init__(self, site: Site, db: sqlite3.Connection, steps: Sequence[Step], ids: Mapping[str, Ids]) -> None:
         self._db, self._site, self._ids = db, site, ids
         self.streams = [name for name, stream in site.streams.items() if stream.config.replicate]
+        self.identified = {name for name in self.streams if name in ids}
         self._pipelines = {name: each for name, each in site.pipelines.items() if each.is_replicated}
         self._tables = {name: name for name in self.streams} | {n: p.log.table for n, p in self._pipelines.items()}
         columns = {name: list(stream_columns(site.streams[name])) for name in self.streams}
@@ -65,14 +67,14 @@ class Following:
         self._names = {name: [each for each in own if each != PEER_COLUMN] for name, own in columns.items()}
         self._schedule = Schedule(list(self._steps(steps)))
 
-    def copies(self, first_seq: int) -> list[Copies]:
-        """Of our own events from there on."""
+    def copies(self, db: sqlite3.Connection, first: int, last: int) -> list[Copies]:
+        """Of the events between these two `_seq`."""
         found = []
         for stream in self.streams:
-            if (events := self._read(stream, first_seq)).rows:
+            if (events := self._read(db, stream, first, last)).rows:
                 seqs, pipelines = {row[0] for row in events.rows}, {}
                 for pipeline in self._site.downstream(stream):
-                    table = self._read(pipeline.name, first_seq)
+                    table = self._read(db, pipeline.name, first, last)
                     if rows := [row for row in table.rows if row[0] in seqs]:
                         pipelines[pipeline.name] = Table(table.names, rows)
                 found.append(Copies(stream, events, pipelines))
@@ -87,9 +89,10 @@ class Following:
             theirs = sorted(each.copies.events.rows[place][0] for each in arrivals for place in each.ids)
             ours, seq = dict(zip(theirs, range(seq, seq + len(theirs)), strict=True)), seq + len(theirs)
             for peer, copies, chosen in arrivals:
+                seqs = {each: ours[each] for each in (copies.events.rows[place][0] for place in chosen)}
                 for name, table in [(copies.stream, copies.events), *copies.pipelines.items()]:
                     if name == copies.stream or name in self._pipelines:
-                        rows[name] += self._fitted(name, table, ours, peer)
+                        rows[name] += self._fitted(name, table, seqs, peer)
                 ids[copies.stream] |= {ours[copies.events.rows[at][0]]: id for at, id in chosen.items() if id}
                 if copies.events.names != self._names[copies.stream]:
                     unlike.add(copies.stream)
@@ -127,12 +130,12 @@ class Following:
             names = [*self._names[name], PEER_COLUMN]
             yield _StoreCopies(self._db, name, table, _copies(name), dict(zip(names, names, strict=True)))
 
-    def _read(self, name: str, first_seq: int) -> Table:
+    def _read(self, db: sqlite3.Connection, name: str, first: int, last: int) -> Table:
         names = self._names[name]
-        query = f"SELECT {', '.join(map(quoted, names))} FROM {quoted(self._tables[name])} WHERE _seq >= ?"
-        return Table(names, self._db.execute(query, (first_seq,)).fetchall())
+        query = f"SELECT {', '.join(map(quoted, names))} FROM {quoted(self._tables[name])} WHERE _seq BETWEEN ? AND ?"
+        return Table(names, db.execute(query, (first, last)).fetchall())
 
-    def _fitted(self, name: str, table: Table, seqs: Mapping[int, int], peer: str) -> list[tuple[Any, ...]]:
+    def _fitted(self, name: str, table: Table, seqs: Mapping[int, int], peer: str | None) -> list[tuple[Any, ...]]:
         """The peer's configuration may differ: what it lacks is NULL, and what we lack is left out."""
         if table.names == self._names[name]:
             return [(seqs[row[0]], *row[1:], peer) for row in table.rows if row[0] in seqs]

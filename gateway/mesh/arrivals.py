@@ -10,6 +10,7 @@ from gateway.core.log import Effects
 from gateway.core.replication import Parts
 from gateway.mesh.claims import Entry, entries
 from gateway.mesh.draft import Draft
+from gateway.mesh.history import Page, add_spans, spans_of, unseen
 from gateway.mesh.records import Dot, Events, Record, encode
 from gateway.mesh.replica import Replica
 from gateway.mesh.rows import Stamp
@@ -23,6 +24,8 @@ class Arrivals:
     def __init__(self, replica: Replica, parts: Parts, draft: Draft) -> None:
         self._replica, self._parts, self._draft = replica, parts, draft
         self._records: list[list[Arrival]] = []
+        # For each of their events, the record that brought it.
+        self._dots: list[Dot] = []
         # The streams and ids of the events that are waiting to be taken.
         self._waiting: set[tuple[str, str]] = set()
         # For each id whose decision is not the one stored here, that which stands.
@@ -46,9 +49,15 @@ class Arrivals:
                 replica.unfollowed.add(stream)
         if arrivals:
             self._records.append(arrivals)
+            self._dots += [stamp[:2]] * sum(len(each.ids) for each in arrivals)
+
+    def add_history(self, page: Page, has: Callable[[Dot], bool]) -> None:
+        arrivals, dots = unseen(page, self._parts.following, self._parts.ids, self._replica.standing.me.name, has)
+        self._records.append(arrivals)
+        self._dots += dots
 
     def add_claims(self, claims: list[Entry], had_seen: Callable[[Dot], bool]) -> None:
-        """From a snapshot, which has no events."""
+        """From a snapshot, apart from their events."""
         rivals = self._replica.claims.rivals(claims, had_seen)
         self._replica.claims.add(claims)
         for claim in claims:
@@ -58,7 +67,8 @@ class Arrivals:
                 self._refuse(claim)
 
     def take(self, db: sqlite3.Connection, attempts: Attempts, effects: Effects) -> None:
-        if self._records:
+        if self._dots:
+            add_spans(db, spans_of(self._dots, effects.first_seq))
             effects.first_seq += self._parts.following.take(attempts, self._records, effects.first_seq, effects)
         for (stream, id), decisions in self._winners.items():
             for seq in self._known(stream, [id]).values():

@@ -59,6 +59,7 @@ class Log:
         self.size: int = sum(row[2] for row in held)
         # Those that may still have something to trim, settle or fold.
         self.unfinished = (self._origins.keys() - self.folded) | {row[0] for row in held}
+        self.unfinished.update(origin for (origin,) in db.execute("SELECT DISTINCT origin FROM _mesh_claims"))
         self._clock = max((each.clock for each in self._origins.values()), default=0)
         # Those that have moved since our last record.
         self._news = set(self._origins)
@@ -70,6 +71,7 @@ class Log:
         self.written: list[tuple[int, bytes]] = []
         self._new_news: set[int] = set()
         self._folding: list[int] = []
+        self.finishing: list[int] = []
         self._has_written, self._count_change, self._size_change = False, 0, 0
 
     def number(self, origin: int) -> int:
@@ -152,6 +154,7 @@ class Log:
         self.total += sum(number - self.cursors.get(origin, 0) for origin, number in moved.items())
         self.cursors |= moved
         self._origins |= self._moved
+        self.unfinished.difference_update(self.finishing)
         self.unfinished.update(moved)
         self._news = self._new_news if self._has_written else self._news | self._new_news
         self.count, self.size = self.count + self._count_change, self.size + self._size_change
@@ -160,7 +163,6 @@ class Log:
 
     def rolled_back(self) -> None:
         self.folded.difference_update(self._folding)
-        self.unfinished.update(origin for origin in self._folding if origin in self._origins)
         self._begin()
 
     def _moving(self, origin: int, member: int) -> Origin:

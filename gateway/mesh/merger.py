@@ -1,5 +1,6 @@
 """Replication's part in each of an engine's transactions: peers' records first, and our own record last."""
 
+import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +18,7 @@ from gateway.mesh.capture import Capture
 from gateway.mesh.claims import entries
 from gateway.mesh.conflicts import Conflict, key_shown, record_conflicts
 from gateway.mesh.draft import Draft
+from gateway.mesh.history import add_spans, latest_pages
 from gateway.mesh.members import MEMBERS
 from gateway.mesh.opening import Opening
 from gateway.mesh.records import Claim, Events, Misfit, Record, Undo, encode
@@ -36,7 +38,7 @@ class Merger:
     def __init__(self, replica: Replica, wall: Callable[[], int], parts: Parts) -> None:
         self._replica, self._wall, self._parts, self._db = replica, wall, parts, replica.db
         site, sql, state = parts.site, parts.sql, replica.state
-        self._claimed = {name for name in parts.following.streams if name in parts.ids}
+        self._claimed = parts.following.identified
         written = {
             table
             for stream in self._claimed
@@ -84,7 +86,7 @@ class Merger:
         replica = self._replica
         self._effects, self._draft = effects, Draft(replica.log, replica.standing.id, effects.now.wall)
         self._alarms.begin(effects.first_seq - 1)
-        self._catch_up_with_tables()
+        self._catch_up_with_tables(effects.first_seq - 1)
         if not effects.is_aside and self._has_stored_messages:
             self._take_stored_messages(effects)
         arrivals = Arrivals(replica, self._parts, self._draft)
@@ -122,6 +124,7 @@ class Merger:
     def committed(self) -> None:
         replica = self._replica
         replica.committed()
+        replica.read_history = self._read_history
         replica.counts.update(self._counts)
         for member, ask in self._answering:
             replica.talk.answer(member, ask)
@@ -136,6 +139,10 @@ class Merger:
         self._has_stored_messages = self._had_stored_messages
         self._clear()
 
+    def _read_history(self, db: sqlite3.Connection) -> list[bytes]:
+        limit = self._parts.site.settings.peers.history_size
+        return latest_pages(db, self._parts.following, self._replica.standing.me.name, limit)
+
     def _opening(self) -> Opening:
         return Opening(self._db, self._replica.standing, self._draft, self._seal)
 
@@ -145,7 +152,7 @@ class Merger:
         event = self._effects and self._replica.standing.others and self._effects.event(seq)
         return seq if event and event[0].stream in self._claimed else 0
 
-    def _catch_up_with_tables(self) -> None:
+    def _catch_up_with_tables(self, last_seq: int) -> None:
         """For what was written between two batches."""
         if (self._is_behind or any(t.touched for t in self._tables.values())) and read_meta(self._db, UNREPLICATED):
             self._db.execute("DELETE FROM _meta WHERE key = ?", (UNREPLICATED,))
@@ -154,6 +161,9 @@ class Merger:
                 keys = capture.table.all_keys() if is_retry else capture.table.take_touched()
                 self._opening().draft_all(capture.table, keys)
                 capture.forget()
+            # An invitation comes this way. Events from when the gateway was alone are in no record.
+            if number := (log := self._replica.log).number(log.origin):
+                add_spans(self._db, [(last_seq, (log.origin, number))])
             self._replica.escrow.sweep_all()
 
     def _apply_records(self, arrivals: Arrivals, effects: Effects) -> None:
@@ -200,6 +210,7 @@ class Merger:
             snapshot = Snapshot(offer.snapshot, replica.log)
             snapshot.merge_rows(replica.state, self._flush)
             snapshot.merge_claims(self._db, replica.claims, arrivals.add_claims)
+            snapshot.merge_history(arrivals.add_history)
         except Misfit as misfit:
             replica.offer = None
             offer.on_end(str(misfit))
@@ -250,7 +261,8 @@ class Merger:
         if not effects.events or not replica.standing.others:
             return
         place, is_frozen = 0, replica.standing.is_frozen
-        for copies in self._parts.following.copies(effects.first_seq):
+        last_seq = effects.first_seq + len(effects.events) - 1
+        for copies in self._parts.following.copies(self._db, effects.first_seq, last_seq):
             events, config = Events(copies), self._parts.site.streams[copies.stream].config
             if copies.stream in self._claimed:
                 ids = self._parts.ids[copies.stream].since(effects.first_seq)
@@ -260,6 +272,7 @@ class Merger:
                 replica.claims.add(entries(draft.stamp, place, copies.stream, draft.member, is_frozen, events.claims))
                 place += len(events.claims)
             draft.events.append(events)
+            add_spans(self._db, [(last_seq, draft.stamp[:2])])
 
     def _note_uneven_rows(self) -> None:
         for rows in self._replica.state.tables.values():

@@ -16,7 +16,7 @@ from gateway.values import quoted
 
 # Rows that are written outside a batch reach the peers in records of this many.
 _ROWS_PER_RECORD = 2_000
-_STATE = ("_peers", "_mesh_origins", "_mesh_log", "_mesh_tables", "_mesh_rows", "_mesh_claims", "_winners")
+_STATE = ("_peers", "_mesh_origins", "_mesh_log", "_mesh_tables", "_mesh_rows", "_mesh_claims", "_mesh_spans")
 _ENTERING = "entering"
 
 Item = TypeVar("Item")

@@ -10,6 +10,7 @@ from gateway.mesh.escrow import Escrow
 from gateway.mesh.inbox import Inbox
 from gateway.mesh.log import Log
 from gateway.mesh.members import Member, Standing
+from gateway.mesh.snapshot import write_snapshot
 from gateway.mesh.state import State
 from gateway.mesh.talk import Talk, Wait
 from gateway.mesh.upkeep import Upkeep
@@ -37,6 +38,7 @@ class Replica:
         # Our committed records that are yet to be sent, with their numbers.
         self.written: list[tuple[int, bytes]] = []
         self.counts: Counter[str] = Counter()
+        self.read_history: Callable[[sqlite3.Connection], list[bytes]] = lambda db: []
         # The tables that this gateway's configuration has; and the streams that peers replicate and it does not.
         self.shown: set[str] = set()
         self.unfollowed: set[str] = set()
@@ -81,6 +83,10 @@ class Replica:
         wait = self.talk.ask({member: [] for member in members}, self.age() + patience)
         wait.record = self.log.cursors.get(self.log.origin, 0)
         return wait
+
+    def write_snapshot(self, db: sqlite3.Connection, file: BinaryIO) -> None:
+        """It only reads that connection, so it may run on any thread."""
+        write_snapshot(db, file, self.read_history)
 
     def committed(self) -> None:
         self.written += self.log.written

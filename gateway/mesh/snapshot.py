@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
+from gateway.mesh import history
 from gateway.mesh.claims import Claims, Entry
 from gateway.mesh.log import Log, Origin
 from gateway.mesh.records import FORMAT, Cursors, Dot, Misfit, Shape, encode
@@ -30,7 +31,9 @@ class _Head(msgspec.Struct, array_like=True):
     tables: dict[str, Shape]
 
 
-def write_snapshot(db: sqlite3.Connection, file: BinaryIO) -> None:
+def write_snapshot(
+    db: sqlite3.Connection, file: BinaryIO, read_history: Callable[[sqlite3.Connection], list[bytes]]
+) -> None:
     def write(value: Any) -> None:
         data = encode(value)
         file.write(len(data).to_bytes(4) + data)
@@ -49,12 +52,15 @@ def write_snapshot(db: sqlite3.Connection, file: BinaryIO) -> None:
         for name in tables:
             write_pages("SELECT key, state FROM _mesh_rows WHERE name = ? ORDER BY key", name)
         write_pages("SELECT * FROM _mesh_claims")
+        for page in read_history(db):
+            write(msgspec.Raw(page))
+        write([])
     finally:
         db.execute("ROLLBACK")
 
 
 class Snapshot:
-    """Merge its rows, then its claims, and then leap."""
+    """Merge its rows, then its claims, then its history, and then leap."""
 
     def __init__(self, file: BinaryIO, log: Log) -> None:
         self._file, self._log = file, log
@@ -96,6 +102,10 @@ class Snapshot:
             claims.mark_lost(each[:3] for each in page if each.is_lost)
             add([each for each in page if not _has(self._ours, each)], lambda dot: _has(self._theirs, dot))
         claims.remove(gone)
+
+    def merge_history(self, add: Callable[[history.Page, Callable[[Dot], bool]], None]) -> None:
+        for page in self._pages(history.Page):
+            add(page, lambda dot: _has(self._ours, dot))
 
     def leap(self) -> None:
         for origin, member, number, clock, past, _ in self._head.origins:

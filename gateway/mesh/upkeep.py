@@ -79,7 +79,7 @@ class Upkeep:
             self._had_news, self._talk.has_news, self._tidied_at = True, False, self._age()
             self._enter()
             self._inherit(on_inheriting)
-            for origin in list(self._log.unfinished):
+            for origin in self._log.unfinished:
                 self._tidy(origin)
 
     def finish(self, draft: Draft, is_aside: bool) -> None:
@@ -180,7 +180,7 @@ class Upkeep:
         )
         if not (is_busy or is_running or standing.is_frozen) and stable == log.number(origin):
             log.fold(origin)
-            log.unfinished.discard(origin)
+            log.finishing.append(origin)
 
     def _stable(self, origin: int) -> int:
         return self._talk.knowledge.stable(origin, self._log.cursors.get(origin, 0), self._standing.partners)

@@ -18,9 +18,9 @@ from gateway.mesh.knowledge import Gap
 from gateway.mesh.log import read_records
 from gateway.mesh.merger import Merger
 from gateway.mesh.replica import Offer
-from gateway.mesh.snapshot import write_snapshot
 from gateway.mesh.talk import Wait
 from gateway.peers.identity import identity_file, read_identity, write_identity
+from gateway.peers.link import Signal
 from gateway.peers.network import Network
 from gateway.peers.report import Report
 from gateway.peers.seal import Seal
@@ -32,6 +32,8 @@ from gateway.times import SECOND
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_BEATS = 0.05
+# Once nothing has happened for so long, beats are so much further apart.
+_TIME_TO_REST, _SECONDS_OF_REST = SECOND, 0.3
 # A lender that had nothing free may have it soon.
 _SECONDS_BETWEEN_ROUNDS = 0.01
 # For a gateway that has left, to hand over its last records.
@@ -65,9 +67,14 @@ class Peering:
         self.report = Report(replica, self._network)
         self._reader = sqlite3.connect(reader_uri(self._database), uri=True, isolation_level=None)
         self._changed = asyncio.Event()
+        self._stirred, self._stirred_at, self._total = Signal(), _monotonic(), replica.log.total
         self._loan: Wait | None = None
         self._witnessed_events = 0
         self._parts_at = 0 if replica.standing.me.is_removed else None
+
+    @property
+    def has_identity(self) -> bool:
+        return self._identity is not None
 
     def attach(self, runner: Runner) -> None:
         self._runner, runner.peers = runner, self
@@ -82,9 +89,26 @@ class Peering:
                 while True:
                     self._beat()
                     await asyncio.sleep(_SECONDS_BETWEEN_BEATS)
+                    if _monotonic() - self._stirred_at > _TIME_TO_REST:
+                        await self._stirred.wait(_SECONDS_OF_REST)
         finally:
-            self._reader.close()
-            self._seal.close()
+            self.close()
+
+    def close(self) -> None:
+        """Only for one that has not run."""
+        if written := self.replica.written:
+            self._seal.note_progress(self.replica.log.origin, written[-1][0])
+        self._reader.close()
+        self._seal.close()
+
+    async def is_running(self, member: int) -> bool:
+        """One that has just been stopped still counts as heard, so this waits for its next note or its silence."""
+        peers, asked_at = self.replica.talk.knowledge.peers, _monotonic()
+        while (peer := peers.get(member)) and peer.is_heard(_monotonic()):
+            if peer.heard_at > asked_at:
+                return True
+            await asyncio.sleep(_SECONDS_BETWEEN_BEATS)
+        return False
 
     async def flush(self) -> None:
         if self._network:
@@ -102,7 +126,11 @@ class Peering:
         waits = {name: each.wait_for_peer for name, each in streams.items() if each.wait_for_peer}
         if not waits or not replica.standing.partners or replica.is_witnessed:
             return False
-        patiences = [waits[origin.stream] for origin, _ in effects.events if origin.stream in waits]
+        patiences = [
+            waits[origin.stream]
+            for seq, (origin, _) in enumerate(effects.events, effects.first_seq)
+            if origin.stream in waits and seq not in effects.held and seq not in effects.rejects
+        ]
         self._witnessed_events = len(patiences)
         if patiences and replica.seek_witness(max(patiences)):
             return True
@@ -134,8 +162,7 @@ class Peering:
     def hear(self, member: int, note: bytes) -> None:
         self.replica.talk.hear(member, note)
         self._changed.set()
-        if self.replica.has_work:
-            self._runner.wake()
+        self._see_to_work()
 
     def origin_of(self, member: int) -> int | None:
         peer = self.replica.talk.knowledge.peers.get(member)
@@ -165,7 +192,7 @@ class Peering:
                 closing(sqlite3.connect(reader_uri(self._database), uri=True, isolation_level=None)) as db,
                 file.open("wb") as out,
             ):
-                write_snapshot(db, out)
+                self.replica.write_snapshot(db, out)
 
         await asyncio.to_thread(write)
 
@@ -203,8 +230,15 @@ class Peering:
             for member, note in notes:
                 network.tell(member, note)
             network.nudge()
-        if replica.has_work:
+        self._see_to_work()
+
+    def _see_to_work(self) -> None:
+        replica, has_work = self.replica, self.replica.has_work
+        if has_work:
             self._wake()
+        if has_work or replica.talk.is_urgent or replica.talk.has_news or replica.log.total != self._total:
+            self._stirred_at, self._total = _monotonic(), replica.log.total
+            self._stirred.set()
 
     def _follow_members(self, network: Network) -> None:
         standing, identity = self.replica.standing, self._identity

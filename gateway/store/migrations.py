@@ -104,6 +104,7 @@ CREATE TABLE _mesh_claims (
 CREATE INDEX _mesh_claims_by_id ON _mesh_claims (id);
 CREATE INDEX _mesh_lost_claims ON _mesh_claims (member) WHERE is_lost;
 CREATE TABLE _mesh_messages (receiver TEXT, messages BLOB NOT NULL) STRICT;
+CREATE TABLE _mesh_spans (_seq INTEGER PRIMARY KEY, origin INTEGER NOT NULL, number INTEGER NOT NULL) STRICT;
 CREATE TABLE _winners (_seq INTEGER PRIMARY KEY, decisions BLOB NOT NULL) STRICT;
 CREATE TABLE _conflicts (
   id INTEGER PRIMARY KEY, _time INTEGER NOT NULL, what TEXT NOT NULL, name TEXT NOT NULL, key TEXT NOT NULL,
