@@ -112,7 +112,8 @@ def join(
         addresses = ", ".join(member["address"] for member in site["members"].values())
         raise GatewayError(
             f"the site's data has not arrived after {wait} s; the gateway goes on trying\n"
-            f"  Check that it can reach {addresses}, and be reached at {site['address']}."
+            f"  Check that it can reach {addresses}, that it can be reached at {site['address']}, "
+            f"and that `gateway peer list` there still has {site['name']}."
         )
 
 

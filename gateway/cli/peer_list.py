@@ -4,17 +4,11 @@ from typing import Any
 
 from gateway.cli.output import Table, as_cell
 
-_STATES = {
-    "joining": "is joining, and has not got the site's data yet",
-    "frozen": "is frozen: it decides, but spends no escrow until every other member has confirmed it",
-    "active": "is active",
-    "removed": "has been REMOVED from the site",
-}
 _COUNTS = ("conflicts", "reversals", "borrows", "unconfirmed", "snapshots")
 
 
 def in_a_line(site: dict[str, Any]) -> str:
-    return as_cell(f"{site['name']}, at {site['address']}, {_STATES[site['state']]}{_problem(site)}")
+    return as_cell(f"{site['name']}, at {site['address']}, is {site['state']}{_problem(site)}")
 
 
 def member_in_a_line(name: str, member: dict[str, Any]) -> str:
