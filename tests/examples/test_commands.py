@@ -19,6 +19,7 @@ FIRST_SIGNS = {
     "card-fraud": "paid",
     "daily-totals": "sales  total",
     "ledger": "paid, leaving",
+    "stores": "paid, leaving",
     "prepaid": "uses",
     "prices": "trades  last",
     "pump": "healthy",

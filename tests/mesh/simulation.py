@@ -4,6 +4,7 @@ import sys
 import traceback
 from collections import Counter
 
+from gateway.mesh.records import encode
 from tests.mesh.world import SECOND, World, copy_of
 
 CONFIG = '''
@@ -91,7 +92,7 @@ class Simulation:
                 self._fault()
             for node in world.nodes:
                 if node.is_up and not node.batch and self.random.random() < 0.3:
-                    self._submit(node, [self._event() for _ in range(self.random.choice([1, 1, 2, 4]))])
+                    self._submit(node, [self._event(node) for _ in range(self.random.choice([1, 1, 2, 4]))])
             world.step(self.random.choice([0.01, 0.06, 0.3, 0.3]), failures=0.04)
         world.trouble = 0
         for node in world.nodes:
@@ -105,10 +106,15 @@ class Simulation:
         body = {"id": len(self.transfers), "payer": payer, "payee": payee, "amount": amount}
         return "transfers", self.transfers.setdefault(body["id"], body)
 
-    def _event(self):
+    def _event(self, node):
         choose, chance = self.random.choice, self.random.random()
         if chance < 0.2 and not self.has_short_log:
             return "transfers", choose(list(self.transfers.values())[-6:])
+        if chance < 0.35 and (funded := node.rows("SELECT name, balance FROM accounts WHERE balance > 0")):
+            payer, everything = choose(funded)
+            return self._transfer(payer, choose([None, *(name for name in ACCOUNTS if name != payer)]), everything)
+        if chance < 0.45:
+            return self._transfer(None, choose(ACCOUNTS), 60)
         if chance < 0.7:
             return self._transfer(*self.random.sample([*ACCOUNTS, None], 2), choose([1, 10, 25, 50, 50, 100]))
         what = choose(["put", "put", "put", "replace", "move", "delete", "close", "close"])
@@ -168,6 +174,11 @@ class Simulation:
     def _check_books(self, node):
         lowest, balances, money = node.rows(_BOOKS)[0]
         assert lowest >= 0, "a balance is negative"
+        for name in ACCOUNTS:
+            held = Counter()
+            for holder, amount in node.replica.escrow.shares(("accounts", encode([name]), "balance")).items():
+                held[node.replica.standing.owner(holder)] += amount
+            assert min(held.values(), default=0) >= 0, "a share is negative"
         assert balances == money, "money is not conserved"
 
     def _audit(self):
