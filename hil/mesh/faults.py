@@ -33,7 +33,8 @@ def one_way(site: Site) -> str:
     sender, receiver, *_ = site.shuffled()
     receiver.host.drop_from([sender.host])
     _pay_twice(site, sender, receiver)
-    site.await_decisions(site.nodes, count=20)
+    _await_state(site, receiver, sender, "unreachable")
+    site.await_decisions(site.nodes)
     return f"packets from {sender.name} to {receiver.name} dropped"
 
 

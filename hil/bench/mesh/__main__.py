@@ -44,7 +44,8 @@ _REPORTS = {
     ),
     "scaling": (
         "µs a local event, server included, with 1 to 5 peers: {us_1:.0f}, {us_2:.0f}, {us_3:.0f}, {us_4:.0f},"
-        " {us_5:.0f}; each gateway took {rate:,} events/s in bursts of {burst:.0f}\n"
+        " {us_5:.0f}; each gateway took {rate:,} events/s in bursts of {burst:,}, and all six {most_cores:.2f}"
+        " cores\n"
         "  fit: {base_us:.1f} + {per_peer_us:.1f} a peer, off by at most {worst_misfit_us:.1f}\n"
         "  a site of 20, extrapolated: {large_us:.0f} µs, so {gateway_per_s:,.0f} events/s a gateway and"
         " {site_per_s:,.0f} in all\n"
@@ -81,7 +82,7 @@ def _measure(folder: Path, options: argparse.Namespace) -> Iterator[tuple[str, d
             case "cpu":
                 yield from ((part, reference().measure_cpu(rate)) for rate in (0, _STEADY_READINGS_PER_SECOND))
             case "scaling":
-                yield part, reference().measure_scaling(options.scaling_rate)
+                yield part, reference().measure_scaling(options.scaling_rate, options.burst)
 
 
 def _options() -> argparse.Namespace:
@@ -96,13 +97,14 @@ def _options() -> argparse.Namespace:
     add("--seconds", type=float, default=5, help="of the reference workload in each turn (default: 5)")
     add("--runs", type=int, default=3, help="turns for each side of `absent-peer` and `cpu` (default: 3)")
     add("--scaling-rate", type=int, default=2_000, help="readings a second at each gateway (default: 2,000)")
+    add("--burst", type=int, default=1_000, help="readings sent at once, for `scaling` (default: 1,000)")
     add("--dir", type=Path, default=Path("/var/tmp"), help="a folder on the disk to measure (default: /var/tmp)")
     add("--json", action="store_true", help="print a JSON line for each result")
     options = parser.parse_args()
     if unknown := [part for part in options.parts if part not in _REPORTS]:
         parser.error(f"there is no part `{unknown[0]}`; choose from {', '.join(_REPORTS)}")
     if min(value for value in vars(options).values() if type(value) in (int, float)) < 1:
-        parser.error("rates, seconds and runs must be at least 1")
+        parser.error("rates, seconds, runs and bursts must be at least 1")
     if not options.dir.is_dir():
         parser.error(f"--dir: {options.dir} is not a folder")
     return options

@@ -23,6 +23,7 @@ class Feed:
             topic, payload = self._make(number)
             self._connection.unsent += publication(topic, number % 65_535 + 1, payload)
         self.sent = max(self.sent, due)
+        self._connection.flush()
         self.answered += len(self._connection.payloads())
         require(self._connection.is_open, f"{self._name} closed its connection")
 

@@ -17,7 +17,6 @@ from hil.mesh.node import PATIENCE_SECONDS, Node
 
 _CONNECTIONS = 4
 _MOST_PEERS, _LARGE_SITE = 5, 20
-_SECONDS_BETWEEN_BURSTS = 0.1
 
 
 class _Turn(NamedTuple):
@@ -51,21 +50,22 @@ class Reference:
             "ratio": replicated.cpu_us / plain.cpu_us,
         }
 
-    def measure_scaling(self, rate: int) -> dict[str, float]:
+    def measure_scaling(self, rate: int, burst: int) -> dict[str, float]:
         """Each gateway has devices of its own. Readings come in bursts, to be batched as on a busy gateway."""
         costs = {}
         with fresh_site(self._folder, self._replicated, 1) as site:
             for peers in range(1, _MOST_PEERS + 1):
                 site.grow(peers + 1)
-                self._load_all(site.nodes, rate, 2 * DEVICES / rate)
+                self._load_all(site.nodes, rate, burst, 2 * DEVICES / rate)
                 before = sum(map(cpu_with_server, site.nodes))
-                events = self._load_all(site.nodes, rate, self._seconds)
+                events = self._load_all(site.nodes, rate, burst, self._seconds)
                 costs[peers] = 1e6 * (sum(map(cpu_with_server, site.nodes)) - before) / events
         per_peer, base = linear_regression(list(costs), list(costs.values()))
         large = base + per_peer * (_LARGE_SITE - 1)
         return {f"us_{peers}": cost for peers, cost in costs.items()} | {
             "rate": rate,
-            "burst": rate * _SECONDS_BETWEEN_BURSTS,
+            "burst": burst,
+            "most_cores": costs[_MOST_PEERS] * (_MOST_PEERS + 1) * rate / 1e6,
             "base_us": base,
             "per_peer_us": per_peer,
             "worst_misfit_us": max(abs(cost - base - per_peer * peers) for peers, cost in costs.items()),
@@ -98,17 +98,17 @@ class Reference:
                 _await_readings([peer], outcome.events)
             return _Turn(outcome.events / outcome.seconds, 1e6 * (cpu_with_server(node) - before) / outcome.events)
 
-    def _load_all(self, nodes: list[Node], rate: int, seconds: float) -> int:
+    def _load_all(self, nodes: list[Node], rate: int, burst: int, seconds: float) -> int:
         """Gives the number of readings in all, once every gateway has counted them."""
-        before, bursts = _count_readings(nodes[0]), max(1, round(seconds / _SECONDS_BETWEEN_BURSTS))
+        before, bursts = _count_readings(nodes[0]), max(1, round(seconds * rate / burst))
         with ExitStack() as stack:
             feeds = [stack.enter_context(closing(Feed(node, "bench/out/+", self._readings_of(node)))) for node in nodes]
             began = time.perf_counter()
             # The gateways' bursts take turns.
             for turn in range(bursts * len(feeds)):
-                time.sleep(max(0, began + turn * _SECONDS_BETWEEN_BURSTS / len(feeds) - time.perf_counter()))
-                burst, at = divmod(turn, len(feeds))
-                feeds[at].advance(round((burst + 1) * rate * _SECONDS_BETWEEN_BURSTS))
+                time.sleep(max(0, began + turn * burst / rate / len(feeds) - time.perf_counter()))
+                feed = feeds[turn % len(feeds)]
+                feed.advance(feed.sent + burst)
             for feed in feeds:
                 wait_until(_is_answered(feed), "the scores", PATIENCE_SECONDS)
         events = sum(feed.sent for feed in feeds)
