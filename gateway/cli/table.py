@@ -1,7 +1,7 @@
 """`gateway table load`."""
 
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -31,15 +31,24 @@ def run_load(settings: Settings, name: str, file: Path, as_json: bool) -> None:
 
 def _on_the_file(settings: Settings, name: str, file: Path) -> dict[str, Any]:
     from gateway.core.engine import Engine
+    from gateway.core.log import Instant
     from gateway.core.site import Site
     from gateway.files.tables import load_initial_tables
     from gateway.operations.tables import load_table
+    from gateway.peers.operations import open_peering
     from gateway.store.database import claim, explained, open_writer
 
     site = Site(settings)
     with claim(settings.data_dir), explained(settings.database), closing(open_writer(settings.database)) as db:
-        # As at a start, which makes the tables.
-        with located(file=str(settings.file)):
-            Engine(site, db, time.monotonic)
-            load_initial_tables(site, db)
-        return load_table(site, db, name, file)
+        # As at a start, which makes the tables. For a site, it is a run that no peer hears.
+        peering = open_peering(site, db)
+        with closing(peering) if peering else nullcontext():
+            with located(file=str(settings.file)):
+                engine = Engine(site, db, time.monotonic, replicate=peering.replicate if peering else None)
+                load_initial_tables(site, db)
+            outcome = load_table(site, db, name, file)
+            if peering:
+                engine.finish(effects := engine.begin_aside(Instant(time.time_ns() // 1_000, engine.saved_age)))
+                db.execute("COMMIT")
+                engine.committed(effects)
+        return outcome

@@ -43,6 +43,9 @@ class Peers(Protocol):
     async def wait(self, aside: Callable[[], Awaitable[None]]) -> None:
         """Peers may be waiting for us in turn, so it serves them meanwhile by calling `aside`."""
 
+    def hurry(self) -> None:
+        """The gateway is stopping, which no wait may hold up for long."""
+
 
 class Committer:
     """Runs COMMIT on a thread, so that sockets are served while the disk syncs.
@@ -91,7 +94,7 @@ class Runner:
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._age_offset = engine.saved_age - time.monotonic_ns() // 1_000
         self._work = asyncio.Event()
-        self._is_stopping = self._is_tick_due = False
+        self._is_stopping = self._is_abandoned = self._is_tick_due = False
         self.commits = 0
         self.peers: Peers | None = None
         # Why nothing can be committed, and so nothing is acknowledged.
@@ -107,6 +110,12 @@ class Runner:
         """`run` returns after one more batch."""
         self._is_stopping = True
         self.wake()
+        if self.peers:
+            self.peers.hurry()
+
+    def abandon(self) -> None:
+        """For a job that has left the engine unfit to run: `run` returns with no other job or batch."""
+        self._is_abandoned = True
 
     async def between_batches(self, job: Callable[[], Result]) -> Result:
         """Run the job while no transaction is open. A batch follows at once."""
@@ -135,6 +144,8 @@ class Runner:
                 await asyncio.sleep(max(0.0, not_before - time.monotonic()))
                 self._work.clear()
                 self._run_jobs()
+                if self._is_abandoned:
+                    return
                 is_last, began, commits = self._is_stopping, time.monotonic(), self.commits
                 await self._batch(ports, committer, is_last)
                 if self.commits > commits:
@@ -147,7 +158,7 @@ class Runner:
             committer.close()
 
     def _run_jobs(self) -> None:
-        while self._jobs:
+        while self._jobs and not self._is_abandoned:
             job, done = self._jobs.pop(0)
             try:
                 with explained(self.engine.site.settings.database):

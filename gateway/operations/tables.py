@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from gateway.core.meta import read_meta
 from gateway.core.site import Site
+from gateway.errors import GatewayError
 from gateway.files.tables import insert_missing, table_rows
+from gateway.mesh.members import FROZEN
 
 LARGEST_UPLOAD = 2**30
 UPLOAD_PREFIX = ".upload-"
@@ -20,6 +23,11 @@ def remove_uploads(data_dir: Path) -> None:
 
 def load_table(site: Site, db: sqlite3.Connection, name: str, file: Path) -> dict[str, Any]:
     """In one transaction, so that a bad row anywhere leaves the table as it was."""
+    if name in site.merging and read_meta(db, FROZEN):
+        raise GatewayError(
+            f"this gateway has yet to catch up with its site, so it cannot tell which keys `{name}` lacks\n"
+            "  Wait until `gateway peer list` shows it as active, or run this on another."
+        )
     columns, rows = table_rows(site, name, file)
     total = 0
 

@@ -16,7 +16,7 @@ from gateway.store.files import make_folder, write_durably
 DEFAULT_PORT = 7422
 _INVITATION_HEAD = "edge-gateway-invitation-1:"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
-_HOST_NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9](?:[A-Za-z0-9.-]{0,251}[A-Za-z0-9])?")
+_HOST_NAME = re.compile(r"(?!.*\.\.|.*[^.]{64})[A-Za-z0-9](?:[A-Za-z0-9.-]{0,251}[A-Za-z0-9])?")
 
 Entry = Literal["create", "merge", "replace"]
 
@@ -93,9 +93,10 @@ def parse_address(text: str) -> tuple[str, int]:
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
-        if not _HOST_NAME.fullmatch(host) or host.rpartition(".")[2].isdigit():
+        if found[1] or not _HOST_NAME.fullmatch(host) or host.rpartition(".")[2].isdigit():
             raise wrong from None
         return host.lower(), port
-    if address.is_unspecified or address.is_multicast:
+    address = getattr(address, "ipv4_mapped", None) or address
+    if address.is_unspecified or address.is_multicast or str(address) == "255.255.255.255":
         raise wrong
     return str(address), port

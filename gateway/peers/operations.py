@@ -64,8 +64,10 @@ class PeerOperations:
 
     async def stop(self) -> None:
         if self._peering and self._task and not self._task.done():
-            await self._peering.flush()
-            await _ended(self._task)
+            if not self._task.cancelling():
+                await self._peering.flush()
+                self._task.cancel()
+            await asyncio.wait([self._task])
 
     def status(self) -> dict[str, Any] | None:
         return self._peering.report.status() if self._peering else None
@@ -82,9 +84,10 @@ class PeerOperations:
         me, key = make_member(checked_name(name), *parse_address(address), seniority=0)
 
         def found() -> None:
-            if self._peering and not self._peering.replica.standing.me.is_removed:
-                name = self._peering.replica.standing.me.name
-                raise GatewayError(f"this gateway is in a site already, as `{name}`\n  Add others with `peer invite`.")
+            if (peering := self._peering) and not (standing := peering.replica.standing).me.is_removed:
+                fix = "Add others with `peer invite`." if peering.has_identity else "Remove the others first."
+                if peering.has_identity or standing.others:
+                    raise GatewayError(f"this gateway is in a site already, as `{standing.me.name}`\n  {fix}")
             self._enter(Identity(replace(me, has_joined=True), key, entry="create"))
 
         await self._change(found)
@@ -97,6 +100,9 @@ class PeerOperations:
 
         def admit() -> Identity:
             standing = self._standing()
+            if not self._has_identity():
+                fix = "Restore it, or run this on another. With no other, run `gateway peer create` again."
+                raise GatewayError(f"this gateway's folder peers/ is lost, so nobody could reach it\n  {fix}")
             present = [standing.me, *standing.others.values()]
             for each in (each for each in present if each.name == name or (each.host, each.port) == (host, port)):
                 fix = f"If it has lost its data or its invitation, run `gateway peer remove {each.name}` first."
@@ -117,6 +123,8 @@ class PeerOperations:
             engine, standing = self._runner.engine, self._peering and self._peering.replica.standing
             if standing and standing.id == identity.me.id:
                 raise GatewayError("this gateway has joined with that invitation already")
+            if standing and standing.id == identity.others[0].id and not standing.is_frozen and self._has_identity():
+                raise GatewayError(f"this gateway wrote that invitation\n  Run this on `{identity.me.name}`.")
             if standing and rows != "replace":
                 fix = "Add --replace to leave that site, and to drop its rows and all that it has not sent."
                 raise GatewayError(f"this gateway has been in a site, as `{standing.me.name}`\n  {fix}")
@@ -130,19 +138,22 @@ class PeerOperations:
         return self.status()
 
     async def remove(self, name: str, force: bool) -> dict[str, Any] | None:
+        member, peering = _named(self._standing(), name), self._peering
+        assert peering
+        if not force and await peering.is_running(member.id):
+            fix = f"Run this on `{name}` itself, or stop it first. With --force it could go on spending its share."
+            raise GatewayError(f"`{name}` is running\n  {fix}")
+
         def expel() -> None:
-            standing = self._standing()
-            assert self._peering
-            member, connected = _named(standing, name), self._peering.replica.talk.connected()
-            if member.id in connected and not force:
-                fix = f"Run this on `{name}` itself, or stop it first. With --force it could go on spending its share."
-                raise GatewayError(f"`{name}` is running\n  {fix}")
+            standing, connected = self._standing(), peering.replica.talk.connected()
             if member.id == standing.id and standing.partners and not connected and not force:
                 fix = "Wait until one is. With --force, what they have not got from this gateway is lost to them."
                 raise GatewayError(f"no peer is connected to take over\n  {fix}")
             self._write(lambda db: remove_member(db, member.id))
 
         await self._change(expel)
+        if member.id == peering.replica.standing.id:
+            await peering.flush()  # the operator may pull the plug next
         return self.status()
 
     async def _change(self, job: Callable[[], Result]) -> Result:
@@ -150,6 +161,9 @@ class PeerOperations:
             result = await self._runner.between_batches(job)
             await self._runner.between_batches(lambda: None)  # so the batch that logs it has committed
             return result
+
+    def _has_identity(self) -> bool:
+        return self._peering is not None and self._peering.has_identity
 
     def _standing(self) -> Standing:
         if not self._peering:
@@ -171,23 +185,22 @@ class PeerOperations:
         engine = self._runner.engine
         find_server(engine.site.settings.peers)
         write_identity(engine.site.settings.data_dir, identity)
+        if self._task:
+            self._task.cancel()  # one more beat could write the former identity back
         try:
             self._peering = open_peering(engine.site, engine.db)
             self._rebuild_engine()
         except BaseException as error:
-            self._fail(error)  # it must not go on as it was, and a start will finish this
+            # The old engine no longer fits the database. A start will finish this.
+            self._runner.abandon()
+            self._fail(error)
             raise
         self.start()
 
     async def _run(self, peering: "Peering", former: "asyncio.Task[None] | None") -> None:
         if former:
-            await _ended(former)
+            await asyncio.wait([former])
         await peering.run()
-
-
-async def _ended(task: "asyncio.Task[None]") -> None:
-    task.cancel()
-    await asyncio.wait([task])
 
 
 def _named(standing: Standing, name: str) -> Member:

@@ -28,6 +28,7 @@ from gateway.peers.startup import open_replica
 from gateway.store.database import explained, reader_uri
 from gateway.store.files import write_durably
 from gateway.times import SECOND
+from gateway.values import INT_MAX
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ _TIME_TO_REST, _SECONDS_OF_REST = SECOND, 0.3
 _SECONDS_BETWEEN_ROUNDS = 0.01
 # For a gateway that has left, to hand over its last records.
 _TIME_TO_PART = 10 * SECOND
+_LONGEST_WAIT_AT_A_STOP = 2 * SECOND
 
 
 def _monotonic() -> int:
@@ -69,6 +71,7 @@ class Peering:
         self._changed = asyncio.Event()
         self._stirred, self._stirred_at, self._total = Signal(), _monotonic(), replica.log.total
         self._loan: Wait | None = None
+        self._waits_end_at = INT_MAX
         self._witnessed_events = 0
         self._parts_at = 0 if replica.standing.me.is_removed else None
 
@@ -95,7 +98,7 @@ class Peering:
             self.close()
 
     def close(self) -> None:
-        """Only for one that has not run."""
+        """`run` ends with this."""
         if written := self.replica.written:
             self._seal.note_progress(self.replica.log.origin, written[-1][0])
         self._reader.close()
@@ -143,7 +146,7 @@ class Peering:
         self._send()
         await asyncio.sleep(_SECONDS_BETWEEN_ROUNDS * (wait.round - 1))
         while not talk.is_met(wait):
-            if (left := wait.deadline - _monotonic()) <= 0:
+            if (left := min(wait.deadline, self._waits_end_at) - _monotonic()) <= 0:
                 talk.give_up(wait)
                 replica.counts["unconfirmed"] += self._witnessed_events * (wait.record is not None)
                 break
@@ -158,6 +161,10 @@ class Peering:
                         await self._changed.wait()
         if wait.record is not None:
             talk.wait = None
+
+    def hurry(self) -> None:
+        self._waits_end_at = min(self._waits_end_at, _monotonic() + _LONGEST_WAIT_AT_A_STOP)
+        self._changed.set()
 
     def hear(self, member: int, note: bytes) -> None:
         self.replica.talk.hear(member, note)

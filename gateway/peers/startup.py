@@ -32,9 +32,10 @@ def open_replica(
         if doubt:
             log.warning("this gateway spends no escrow until its peers have confirmed it, since %s", doubt)
             write_meta(db, FROZEN, 1)
-        seal.renew(db)
-    if doubt or (identity and identity.entry):
-        seal.note_progress(0, 0)
+        if doubt or stored != read_meta(db, MEMBER):
+            seal.renew(db)
+        else:
+            seal.stamp(db)  # network cards may be replaced, one at a time
     if identity and identity.entry:
         identity.entry = None
         write_identity(data_dir, identity)
@@ -46,8 +47,11 @@ def _become(site: Site, db: sqlite3.Connection, identity: Identity, stored: int 
     if identity.entry is None and stored is not None:
         raise GatewayError(
             f"{site.settings.database} is another gateway's, not that of `{identity.me.name}`\n"
-            "  Move it away: the replicated tables will then come from the peers."
+            "  Move it away, with its -wal file: the replicated tables will then come from the peers."
         )
-    keeps_rows = identity.entry in ("create", "merge")
-    enter(db, identity.me, is_founder=identity.entry == "create", emptied=[] if keeps_rows else list(site.merging))
-    return None if identity.entry else "its database is new, or from before it joined"
+    # With nobody to get the tables from, it would be joining for ever.
+    is_alone = not identity.me.is_removed and all(each.is_removed for each in identity.others)
+    entry = identity.entry or ("create" if is_alone else None)
+    keeps_rows = entry in ("create", "merge")
+    enter(db, identity.me, is_founder=entry == "create", emptied=[] if keeps_rows else list(site.merging))
+    return None if entry else "its database is new, or from before it joined"
