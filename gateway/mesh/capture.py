@@ -29,7 +29,9 @@ class Capture:
 
     def install(self) -> None:
         table, width = self.table, len(self._keys)
-        touch: Callable[..., None] = table.touched.add if width == 1 else lambda *key: table.touched.add(key)
+        touch: Callable[..., Any] = (
+            table.touched.setdefault if width == 1 else lambda *key: table.touched.setdefault(key)
+        )
         self._db.create_function(f"_touch_{table.name}", width, touch)
         self._db.create_function(f"_lacks_share_{table.name}", 4 + width, self._lacks_share)
 

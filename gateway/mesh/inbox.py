@@ -4,7 +4,9 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from gateway.mesh.knowledge import Knowledge
 from gateway.mesh.log import RECORD_OVERHEAD, Log
+from gateway.mesh.members import Standing
 from gateway.mesh.records import Misfit, Record, decode_record
 
 BYTES_PER_ORIGIN = 2**20
@@ -20,8 +22,8 @@ class _Queue:
 
 
 class Inbox:
-    def __init__(self, log: Log) -> None:
-        self._log = log
+    def __init__(self, log: Log, standing: Standing, knowledge: Knowledge) -> None:
+        self._log, self._standing, self._knowledge = log, standing, knowledge
         self._queues: dict[int, _Queue] = {}
         # For each origin whose next record cannot be applied, why not. Nothing is ever skipped.
         self.paused: dict[int, str] = {}
@@ -85,7 +87,13 @@ class Inbox:
 
     def _next(self, origin: int) -> tuple[Record, bytes] | None:
         queue = self._queues[origin]
-        place = self._log.number(origin) + 1 - queue.first
-        if place >= len(queue.entries) or origin in self.paused or not self.is_ready(queue.entries[place][0]):
+        number = self._log.number(origin) + 1
+        if number - queue.first >= len(queue.entries) or origin in self.paused:
             return None
-        return queue.entries[place]
+        record, _ = entry = queue.entries[number - queue.first]
+        # Others count on us to take nothing more from a member that is removed, except through them.
+        if record.member in self._standing.removed and not self._knowledge.is_held(
+            origin, number, self._standing.others
+        ):
+            return None
+        return entry if self.is_ready(record) else None

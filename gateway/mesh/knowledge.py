@@ -97,6 +97,10 @@ class Knowledge:
         peer.hear(note, age)
         return peer
 
+    def is_held(self, origin: int, number: int, members: Iterable[int]) -> bool:
+        """By any of them."""
+        return any(self.peers[m].cursors.get(origin, 0) >= number for m in members if m in self.peers)
+
     def held_by_all(self, origin: int, ours: int, members: Iterable[int]) -> int:
         return min([ours, *(self.peers[m].cursors.get(origin, 0) if m in self.peers else 0 for m in members)])
 

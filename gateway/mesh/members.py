@@ -80,13 +80,14 @@ class Standing:
         # Those whose shares and claims are its own.
         self.holds = {self.id, *msgspec.json.decode(read_meta(self._db, INHERITED) or "[]")}
         self.others = {each.id: each for each in self.members.values() if not each.is_removed and each.id != self.id}
+        self.removed = {each.id for each in self.members.values() if each.is_removed}
         # The others that must have seen a thing before it counts as seen by all.
         self.partners = [each.id for each in self.others.values() if each.has_joined]
         self.eldest = min([self.id, *self.partners], key=lambda id: (self.members[id].seniority, id))
 
     def owner(self, holder: int) -> int:
         """The eldest inherits from all who are removed."""
-        return self.eldest if holder in self.members and self.members[holder].is_removed else holder
+        return self.eldest if holder in self.removed else holder
 
     def name(self, member: int | None) -> str:
         return self._names.get(member or 0, "unknown")

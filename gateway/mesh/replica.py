@@ -8,6 +8,7 @@ from typing import BinaryIO, NamedTuple
 from gateway.mesh.claims import Claims
 from gateway.mesh.escrow import Escrow
 from gateway.mesh.inbox import Inbox
+from gateway.mesh.knowledge import Knowledge
 from gateway.mesh.log import Log
 from gateway.mesh.members import Member, Standing
 from gateway.mesh.snapshot import write_snapshot
@@ -30,9 +31,10 @@ class Replica:
     ) -> None:
         self.db, self.age = db, age
         self.standing, self.log, self.state = Standing(db, member, known), Log(db, origin), State(db)
-        self.inbox, self.escrow = Inbox(self.log), Escrow(self.state, self.standing)
+        knowledge = Knowledge()
+        self.inbox, self.escrow = Inbox(self.log, self.standing, knowledge), Escrow(self.state, self.standing)
         self.claims = Claims(db, self.state, self.standing, self.escrow)
-        self.talk = Talk(self.log, self.inbox, self.standing, age)
+        self.talk = Talk(self.log, self.inbox, self.standing, knowledge, age)
         self.upkeep = Upkeep(db, self.standing, self.log, self.talk, self.claims, self.escrow, age)
         self.offer: Offer | None = None
         # Our committed records that are yet to be sent, with their numbers.
@@ -59,8 +61,8 @@ class Replica:
     @property
     def is_witnessed(self) -> bool:
         """Whether some peer has all of this run's records."""
-        origin, peers = self.log.origin, self.talk.knowledge.peers.values()
-        return max((peer.cursors.get(origin, 0) for peer in peers), default=0) >= self.log.cursors.get(origin, 0)
+        origin = self.log.origin
+        return self.talk.knowledge.is_held(origin, self.log.cursors.get(origin, 0), self.standing.partners)
 
     def borrow(self, last: Wait | None, patience: int) -> Wait | None:
         """Ask for the shares that the open transaction lacked. It should then roll back, wait, and run again."""

@@ -34,7 +34,7 @@ class Table:
         self.rules = {column.lower(): rule for column, rule in merging.rules.items()}
         self.shape = Shape([key.lower() for key in merging.keys], self.rules)
         # The keys that local SQL may have written. One of a single column is its bare value.
-        self.touched: set[Any] = set()
+        self.touched: dict[Any, None] = {}
         self._flags = LEAVES_GHOST * ("escrow" in self.rules.values())
         self._keys = list(map(quoted, merging.keys))
         self._is_this_row = " AND ".join(f"{key} = ?" for key in self._keys)

@@ -43,9 +43,11 @@ class Wait:
 
 
 class Talk:
-    def __init__(self, log: Log, inbox: Inbox, standing: Standing, age: Callable[[], int]) -> None:
+    def __init__(
+        self, log: Log, inbox: Inbox, standing: Standing, knowledge: Knowledge, age: Callable[[], int]
+    ) -> None:
         self._log, self._inbox, self._standing, self._age = log, inbox, standing, age
-        self.knowledge = Knowledge()
+        self.knowledge = knowledge
         # To be sent, each to a member or to all.
         self.outgoing: list[tuple[int | None, bytes]] = []
         self.asks: dict[int, Ask] = {}
@@ -146,8 +148,7 @@ class Talk:
 
     def is_met(self, wait: Wait) -> bool:
         if wait.record is not None:
-            peers = self.knowledge.peers
-            return any(peers[member].cursors.get(self._log.origin, 0) >= wait.record for member in wait.members)
+            return self.knowledge.is_held(self._log.origin, wait.record, wait.members)
         return all(self._has_answered(member, wait) for member in wait.members)
 
     def give_up(self, wait: Wait) -> None:

@@ -38,8 +38,9 @@ class Upkeep:
         self._is_recounting = self._had_news = False
         self._tidied_at = self._watched_at = self._spread_at = -_PAUSE
         self._takers: set[int] = set()
-        # The removed members, and our cursors when we came to know of the last of them.
-        self._removals: tuple[set[int], Cursors] = (set(), {})
+        # The removed members, and, until all have as much, our cursors when we came to know of the last of them.
+        self._removed: set[int] = set()
+        self._removed_at: Cursors = {}
         self._supplanted_since: int | None = None
         # Our own records, up to the one that says that we have joined.
         self._entered_at: Cursors = {}
@@ -78,9 +79,12 @@ class Upkeep:
         if self._is_time_to_tidy:
             self._had_news, self._talk.has_news, self._tidied_at = True, False, self._age()
             self._enter()
-            self._inherit(on_inheriting)
+            # A frozen gateway may not know all the members.
+            is_sure = not self._standing.is_frozen and self._are_removals_known()
+            if is_sure:
+                self._inherit(on_inheriting)
             for origin in self._log.unfinished:
-                self._tidy(origin)
+                self._tidy(origin, is_sure)
 
     def finish(self, draft: Draft, is_aside: bool) -> None:
         """Not aside: that would give away what has just been borrowed."""
@@ -153,32 +157,33 @@ class Upkeep:
             write_meta(self._db, FROZEN, 0)
             self.is_restating = True
 
-    def _inherit(self, on_inheriting: Callable[[set[int]], None]) -> None:
-        """Once all have locked them out, nothing that they spent can still turn up."""
-        standing = self._standing
-        removed = {each.id for each in standing.members.values() if each.is_removed}
-        if removed <= standing.holds or standing.eldest != standing.id or standing.is_frozen:
-            return
-        if removed != self._removals[0]:
-            self._removals = (removed, dict(self._log.cursors))
-        if all(self._stable(origin) >= number for origin, number in self._removals[1].items()):
-            write_meta(self._db, INHERITED, msgspec.json.encode(sorted(removed)).decode())
-            self.is_restating = True
-            on_inheriting(removed - standing.holds)
+    def _are_removals_known(self) -> bool:
+        """Once all have locked the removed members out, nothing that those wrote can still turn up."""
+        if self._standing.removed != self._removed:
+            self._removed, self._removed_at = self._standing.removed, dict(self._log.cursors)
+        if all(self._stable(origin) >= number for origin, number in self._removed_at.items()):
+            self._removed_at = {}
+        return not self._removed_at
 
-    def _tidy(self, origin: int) -> None:
+    def _inherit(self, on_inheriting: Callable[[set[int]], None]) -> None:
+        standing = self._standing
+        if standing.eldest == standing.id and (new := standing.removed - standing.holds):
+            write_meta(self._db, INHERITED, msgspec.json.encode(sorted(standing.removed)).decode())
+            self.is_restating = True
+            on_inheriting(new)
+
+    def _tidy(self, origin: int, is_sure: bool) -> None:
         log, standing, knowledge = self._log, self._standing, self._talk.knowledge
         if not standing.is_listed or standing.me.is_removed:
             return
         last, stable = log.cursors.get(origin, 0), self._stable(origin)
         is_busy = log.trim(origin, knowledge.held_by_all(origin, last, standing.partners))
-        # A frozen gateway may not know all the members.
-        is_busy |= not standing.is_frozen and self._claims.settle(origin, stable)
+        is_busy |= is_sure and self._claims.settle(origin, stable)
         self._talk.has_news |= is_busy
         is_running = origin == log.origin or any(
             member in standing.others and peer.origin == origin for member, peer in knowledge.peers.items()
         )
-        if not (is_busy or is_running or standing.is_frozen) and stable == log.number(origin):
+        if is_sure and not (is_busy or is_running) and stable == log.number(origin):
             log.fold(origin)
             log.finishing.append(origin)
 

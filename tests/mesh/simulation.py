@@ -136,7 +136,7 @@ class Simulation:
         world, node = self.world, self.random.choice(self.world.nodes)
         other = self.random.choice([each for each in world.nodes if each is not node])
         kinds = {"split": 4, "one way": 2, "heal": 4, "crash": 3, "skew": 2, "backup": 3, "restore": 3, "wipe": 1}
-        (kind,) = self.random.choices([*kinds, "replace"], [*kinds.values(), 1])
+        (kind,) = self.random.choices([*kinds, "replace"], [*kinds.values(), 4])
         if not node.is_up:
             node.start()
         elif kind == "split":
@@ -201,7 +201,8 @@ class Simulation:
         assert all(node.rows(ids) == [(id, 1) for id, _ in first.rows(ids)] for node in nodes), "streams differ"
         for node in nodes:
             assert not node.replica.standing.is_frozen
-            assert node.rows("SELECT count(*) FROM _mesh_log UNION SELECT count(*) FROM _mesh_claims") == [(0,)]
+            for table in ("_mesh_log", "_mesh_claims"):
+                assert not (left := node.rows(f"SELECT * FROM {table}")), f"{table} is not cleared: {left}"
             self.seen += Counter({name: node.replica.counts[name] for name in ("snapshots", "borrows", "reversals")})
         name = max(ACCOUNTS, key=stored.__getitem__)
         if stored[name]:

@@ -1,6 +1,7 @@
 import pytest
 
 from gateway.errors import ConfigError
+from gateway.mesh.members import remove_member
 from tests.mesh.conftest import everywhere
 from tests.mesh.world import T0, World, copy_of
 
@@ -250,3 +251,18 @@ def test_a_stream_can_begin_to_replicate(mesh):
     with pytest.raises(ConfigError, match="the site replicates this table"):
         b.reload(CONFIG.replace('id INT"\nreplicate = true', 'id INT"'))
     assert pay(b, 5)["pay"][0]["velocity"] == 3
+
+
+def test_a_rival_that_a_removed_gateway_leaves_with_a_third_still_counts_once(mesh):
+    world, a, b, c = mesh(CONFIG, 3)
+    world.split(c)
+    pay(c, 1, -50)
+    world.run(1)
+    pay(a, 1, -50)
+    world.run(2)
+    world.cuts = {(a.id, b.id), (b.id, a.id), (a.id, c.id), (c.id, a.id)}
+    remove_member(a.db, c.id)
+    world.run(3)
+    world.nodes.remove(c)
+    world.heal()
+    assert everywhere(world, "SELECT balance, uses FROM cards") == [(50, 1)]

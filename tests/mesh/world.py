@@ -63,6 +63,7 @@ class Node:
 
     def start(self):
         origin = self.world.random.randrange(1, 2**48)
+        self.db.create_function("random", 0, lambda: self.world.random.getrandbits(63))
         self.replica = Replica(self.db, self.id, origin, lambda: self.world.age, self.acquaintances)
         self.replicate = partial(Merger, self.replica, lambda: self.now.wall)
         self.engine = Engine(compiled(self.config), self.db, lambda: 0.0, replicate=self.replicate)
