@@ -93,7 +93,7 @@ class Inbox:
         record, _ = entry = queue.entries[number - queue.first]
         # Others count on us to take nothing more from a member that is removed, except through them.
         if record.member in self._standing.removed and not self._knowledge.is_held(
-            origin, number, self._standing.others
+            {origin: number}, self._standing.others
         ):
             return None
         return entry if self.is_ready(record) else None

@@ -97,9 +97,10 @@ class Knowledge:
         peer.hear(note, age)
         return peer
 
-    def is_held(self, origin: int, number: int, members: Iterable[int]) -> bool:
-        """By any of them."""
-        return any(self.peers[m].cursors.get(origin, 0) >= number for m in members if m in self.peers)
+    def is_held(self, records: Cursors, members: Iterable[int]) -> bool:
+        """By any one of them."""
+        peers = (self.peers[member] for member in members if member in self.peers)
+        return any(all(peer.cursors.get(o, 0) >= number for o, number in records.items()) for peer in peers)
 
     def held_by_all(self, origin: int, ours: int, members: Iterable[int]) -> int:
         return min([ours, *(self.peers[m].cursors.get(origin, 0) if m in self.peers else 0 for m in members)])

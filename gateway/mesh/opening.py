@@ -55,6 +55,9 @@ class Opening:
                     self._adopt(table)
                 elif is_behind and was == definition:
                     self.draft_all(table, table.all_keys())
+                elif is_behind and was:
+                    # Its new columns have yet to be shown, so only rows that were loaded can be told.
+                    self.draft_all(table, [key for key in table.own_keys() if not table.is_known(key)])
                 if was != definition:
                     table.show_all()
                     db.execute("UPDATE _mesh_tables SET shown_as = ? WHERE name = ?", (definition, table.name))

@@ -11,6 +11,7 @@ from gateway.mesh.inbox import Inbox
 from gateway.mesh.knowledge import Knowledge
 from gateway.mesh.log import Log
 from gateway.mesh.members import Member, Standing
+from gateway.mesh.records import Cursors
 from gateway.mesh.snapshot import write_snapshot
 from gateway.mesh.state import State
 from gateway.mesh.talk import Talk, Wait
@@ -60,9 +61,8 @@ class Replica:
 
     @property
     def is_witnessed(self) -> bool:
-        """Whether some peer has all of this run's records."""
-        origin = self.log.origin
-        return self.talk.knowledge.is_held(origin, self.log.cursors.get(origin, 0), self.standing.partners)
+        """Whether some peer has all of our records."""
+        return self.talk.knowledge.is_held(self._own_records(), self.standing.partners)
 
     def borrow(self, last: Wait | None, patience: int) -> Wait | None:
         """Ask for the shares that the open transaction lacked. It should then roll back, wait, and run again."""
@@ -83,7 +83,7 @@ class Replica:
         if not (members := self.talk.responsive()):
             return None
         wait = self.talk.ask({member: [] for member in members}, self.age() + patience)
-        wait.record = self.log.cursors.get(self.log.origin, 0)
+        wait.record = self._own_records()
         return wait
 
     def write_snapshot(self, db: sqlite3.Connection, file: BinaryIO) -> None:
@@ -101,3 +101,8 @@ class Replica:
     def rolled_back(self) -> None:
         for part in (self.log, self.state, self.escrow, self.claims, self.upkeep):
             part.rolled_back()
+
+    def _own_records(self) -> Cursors:
+        """Those of earlier runs too: a repeat may be of an event that one of them decided."""
+        log = self.log
+        return {origin: log.number(origin) for origin in log.unfinished if log.member_of(origin) == self.standing.id}

@@ -61,6 +61,9 @@ class Table:
     def own_keys(self) -> list[Key]:
         return self._db.execute(f"SELECT {', '.join(self._keys)} FROM {quoted(self.sql_name)}").fetchall()
 
+    def is_known(self, key: Key) -> bool:
+        return shown_cells(self.rows[key_bytes(key)], self.rows.shape.rules) is not None
+
     def all_keys(self) -> list[Key]:
         return list(dict.fromkeys([*self.own_keys(), *(_decode_key(key) for key, _ in self.rows.stored())]))
 

@@ -38,7 +38,7 @@ class Wait:
     members: list[int]
     deadline: int
     wanted: set[Cell] = field(default_factory=set)
-    record: int | None = None
+    record: Cursors | None = None
     round: int = 1
 
 
@@ -148,7 +148,7 @@ class Talk:
 
     def is_met(self, wait: Wait) -> bool:
         if wait.record is not None:
-            return self.knowledge.is_held(self._log.origin, wait.record, wait.members)
+            return self.knowledge.is_held(wait.record, wait.members)
         return all(self._has_answered(member, wait) for member in wait.members)
 
     def give_up(self, wait: Wait) -> None:

@@ -5,6 +5,7 @@ import io
 import pytest
 
 from gateway.errors import ConfigError
+from gateway.files.tables import insert_missing
 from gateway.mesh.records import FORMAT, encode
 from gateway.mesh.replica import Offer
 from tests.mesh.conftest import do, everywhere, scripted
@@ -32,6 +33,29 @@ def test_a_new_column_waits_at_the_peers_until_they_declare_it(mesh):
     assert everywhere(world, "SELECT k, n FROM t ORDER BY k") == [("new", 1), ("old", 1), ("x", 2)]
     b.reload(NOTED)
     assert everywhere(world, "SELECT k, note FROM t ORDER BY k") == [("new", 7), ("old", 7), ("x", 5)]
+
+
+def test_rows_loaded_just_before_their_table_changes_are_kept(mesh):
+    world, a, b = mesh(config())
+    b.reload(NOTED)
+    do(b, "add", v=1), do(b, "note", v=5)
+    world.settle()
+    insert_missing(a.db, "t", ["k", "n"], [("y", 2)])
+    a.reload(NOTED)
+    world.settle()
+    assert everywhere(world, "SELECT * FROM t ORDER BY k") == [("x", 1, 5), ("y", 2, 7)]
+
+
+def test_a_peer_is_a_witness_only_once_it_has_the_records_of_earlier_runs(mesh):
+    world, a, _ = mesh(config())
+    world.split(a)
+    do(a, "add", v=1)
+    world.cuts = {(a.id, world.nodes[1].id)}
+    a.restart()
+    world.run(2)
+    assert not a.replica.is_witnessed
+    world.heal()
+    assert a.replica.is_witnessed
 
 
 def test_a_default_is_not_a_write(mesh):
