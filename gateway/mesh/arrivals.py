@@ -58,12 +58,14 @@ class Arrivals:
 
     def add_claims(self, claims: list[Entry], had_seen: Callable[[Dot], bool]) -> None:
         """From a snapshot, apart from their events."""
-        rivals = self._replica.claims.rivals(claims, had_seen)
+        others = self._replica.claims.rivals(claims, lambda _: False)
         self._replica.claims.add(claims)
         for claim in claims:
-            if others := rivals.get((claim.stream, claim.id)):
-                self._replica.claims.judge(claim, others)
-            elif claim.handicap > 1 and self._known(claim.stream, [claim.id]) and not claim.is_lost:
+            # Those that the snapshot's giver had, it has judged.
+            found = others.get((claim.stream, claim.id), [])
+            if rivals := [each for each in found if not had_seen(each[:2])]:
+                self._replica.claims.judge(claim, rivals)
+            elif claim.handicap > 1 and not (found or claim.is_lost) and self._known(claim.stream, [claim.id]):
                 self._refuse(claim)
 
     def take(self, db: sqlite3.Connection, attempts: Attempts, effects: Effects) -> None:
