@@ -50,5 +50,6 @@ class Draft:
             tables.append((rows.name, Shape(rows.shape.keys, rules), changes))
         clock, after = self.stamp.clock, self._log.dependencies()
         record = Record(FORMAT, self.member, clock, after, tables, self.events, is_frozen, self.lost, self.reversed)
+        record.ends = self._log.predecessor()
         self._log.append(self._log.origin, record, encode(record), self._wall)
         self._begin()

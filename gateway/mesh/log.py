@@ -1,6 +1,7 @@
 """The records that this gateway has, its own and others', and how far each origin has been applied.
 
 An origin is one run of one gateway. Since it is drawn at random, no restored or cloned disk can reuse a number.
+It has *ended* once the next run on the same disk says so. That of a lost disk never does: a backup may have more of it.
 """
 
 import sqlite3
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from gateway.core.meta import read_meta, write_meta
 from gateway.mesh.records import Cursors, Dot, Record, encode
 from gateway.times import SECOND
 
@@ -17,6 +19,10 @@ RECORD_OVERHEAD = 50
 # A clock that is further ahead than this is wrong, or ours is. Following it would spread the fault for good.
 MOST_CLOCK_LEAD = 3_600 * SECOND
 _RECORDS_PER_TRIM = 500
+# The stages of an origin.
+OPEN, ENDED, FOLDED_AWAY = 0, 1, 2
+# The key of `_meta` for the last origin that wrote to this disk.
+LAST_ORIGIN = "last origin"
 
 
 @dataclass
@@ -48,11 +54,12 @@ class Log:
 
     def __init__(self, db: sqlite3.Connection, origin: int) -> None:
         self._db, self.origin = db, origin
-        stored = db.execute("SELECT origin, member, number, clock, past, is_folded FROM _mesh_origins").fetchall()
+        stored = db.execute("SELECT origin, member, number, clock, past, stage FROM _mesh_origins").fetchall()
         self._origins = {row[0]: Origin(row[1], row[2], row[3], msgspec.msgpack.decode(row[4])) for row in stored}
         self.cursors: Cursors = {origin: each.number for origin, each in self._origins.items()}
         self.total = sum(self.cursors.values())
-        self.folded = {row[0] for row in stored if row[5]}
+        self.folded = {row[0] for row in stored if row[5] == FOLDED_AWAY}
+        self._ended = {row[0] for row in stored if row[5] == ENDED}
         measure = f"SELECT origin, count(*), sum(length(record) + {RECORD_OVERHEAD}) FROM _mesh_log GROUP BY origin"
         held = db.execute(measure).fetchall()
         self.count: int = sum(row[1] for row in held)
@@ -71,7 +78,8 @@ class Log:
         self.written: list[tuple[int, bytes]] = []
         self._new_news: set[int] = set()
         self._folding: list[int] = []
-        self.finishing: list[int] = []
+        self._ending: list[int] = []
+        self._finishing: list[int] = []
         self._has_written, self._count_change, self._size_change = False, 0, 0
 
     def number(self, origin: int) -> int:
@@ -95,12 +103,24 @@ class Log:
         news = self._new_news if self._has_written else self._news | self._new_news
         return {origin: self.number(origin) for origin in news}
 
+    def predecessor(self) -> int:
+        """The origin that our next record ends, if any."""
+        return 0 if self.number(self.origin) else read_meta(self._db, LAST_ORIGIN) or 0
+
+    def doubt_predecessor(self) -> None:
+        if self.predecessor():
+            write_meta(self._db, LAST_ORIGIN, 0)
+
     def append(self, origin: int, record: Record, data: bytes, wall: int) -> None:
         each = self._moving(origin, record.member)
         each.number += 1
         if record.clock <= wall + MOST_CLOCK_LEAD:
             each.clock, self._clock = record.clock, max(self._clock, record.clock)
+        if record.ends:
+            self.end(record.ends)
         if origin == self.origin:
+            if each.number == 1:
+                write_meta(self._db, LAST_ORIGIN, origin)
             self._has_written, self._new_news = True, set()
             self.written.append((each.number, data))
         else:
@@ -113,6 +133,16 @@ class Log:
         """A snapshot has brought the effects of the records up to there."""
         self._moved[origin] = to
         self._new_news.add(origin)
+
+    def end(self, origin: int) -> None:
+        if origin not in self.folded:
+            self._ending.append(origin)
+
+    def finish(self, origin: int) -> None:
+        """All have all of it, and nothing of it is left to trim or settle."""
+        self._finishing.append(origin)
+        if origin in self._ended:
+            self.fold(origin)
 
     def fold(self, origin: int) -> None:
         if origin not in self.folded:
@@ -145,8 +175,9 @@ class Log:
                 " SET number = excluded.number, clock = excluded.clock, past = excluded.past",
                 [(o, each.member, each.number, each.clock, encode(each.past)) for o, each in self._moved.items()],
             )
-        for origin in self._folding:
-            self._db.execute("UPDATE _mesh_origins SET is_folded = 1 WHERE origin = ?", (origin,))
+        for stage, origins in ((ENDED, self._ending), (FOLDED_AWAY, self._folding)):
+            for origin in origins:
+                self._db.execute("UPDATE _mesh_origins SET stage = max(stage, ?) WHERE origin = ?", (stage, origin))
 
     def committed(self) -> Cursors:
         """Gives the cursors that have moved."""
@@ -154,8 +185,10 @@ class Log:
         self.total += sum(number - self.cursors.get(origin, 0) for origin, number in moved.items())
         self.cursors |= moved
         self._origins |= self._moved
-        self.unfinished.difference_update(self.finishing)
-        self.unfinished.update(moved)
+        self.unfinished.difference_update(self._finishing)
+        self.unfinished.update(moved, self._ending)
+        self._ended.update(self._ending)
+        self._ended.difference_update(self._folding)
         self._news = self._new_news if self._has_written else self._news | self._new_news
         self.count, self.size = self.count + self._count_change, self.size + self._size_change
         self._begin()

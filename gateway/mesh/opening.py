@@ -9,6 +9,7 @@ from gateway.core.site import Site
 from gateway.core.triggers import drop_triggers
 from gateway.errors import ConfigError
 from gateway.mesh.draft import Draft
+from gateway.mesh.log import LAST_ORIGIN
 from gateway.mesh.members import FROZEN, INHERITED, MEMBER, Member, Standing, add_member
 from gateway.mesh.records import Misfit
 from gateway.mesh.tables import Table
@@ -32,6 +33,7 @@ def enter(db: sqlite3.Connection, me: Member, is_founder: bool, emptied: Sequenc
     db.execute("UPDATE alarms SET _id = NULL")
     for key, value in {MEMBER: me.id, FROZEN: int(not is_founder), INHERITED: None, _ENTERING: 1}.items():
         write_meta(db, key, value)
+    write_meta(db, LAST_ORIGIN, 0)
     if is_founder:
         add_member(db, me)
 

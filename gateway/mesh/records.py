@@ -86,6 +86,8 @@ class Record(msgspec.Struct, array_like=True, omit_defaults=True):
     # Others' claims that lost to one which is settled; and lost claims whose effects this record takes back.
     lost: list[ClaimId] = []
     reversed: list[ClaimId] = []
+    # The origin that ran on the same disk before, all of whose records are in `after`.
+    ends: int = 0
 
     @property
     def weight(self) -> int:

@@ -32,6 +32,8 @@ class Replica:
     ) -> None:
         self.db, self.age = db, age
         self.standing, self.log, self.state = Standing(db, member, known), Log(db, origin), State(db)
+        if self.standing.is_frozen:
+            self.log.doubt_predecessor()
         knowledge = Knowledge()
         self.inbox, self.escrow = Inbox(self.log, self.standing, knowledge), Escrow(self.state, self.standing)
         self.claims = Claims(db, self.state, self.standing, self.escrow)

@@ -15,7 +15,7 @@ import msgspec
 
 from gateway.mesh import history
 from gateway.mesh.claims import Claims, Entry
-from gateway.mesh.log import Log, Origin
+from gateway.mesh.log import ENDED, FOLDED_AWAY, Log, Origin
 from gateway.mesh.records import FORMAT, Cursors, Dot, Misfit, Shape, encode
 from gateway.mesh.rows import FOLDED, Row, merged
 from gateway.mesh.state import Rows, State, decode_row
@@ -70,8 +70,10 @@ class Snapshot:
             raise Misfit(f"its snapshot has format {head.format}, and this release reads up to {FORMAT}: upgrade it")
         self._ours, self._theirs = dict(log.cursors), {row[0]: row[2] for row in head.origins}
         for row in head.origins:
-            if row[5]:
+            if row[5] == FOLDED_AWAY:
                 log.fold(row[0])
+            elif row[5] == ENDED:
+                log.end(row[0])
         # Folded sums cannot be told apart, so one side must have all of them.
         leads = {
             self._ours.get(o, 0) > self._theirs.get(o, 0)

@@ -67,6 +67,7 @@ class Upkeep:
 
     def freeze(self) -> None:
         write_meta(self._db, FROZEN, 1)
+        self._log.doubt_predecessor()
         self._standing.is_frozen = self.is_restating = self._talk.has_news = True
 
     def begin(self, on_inheriting: Callable[[set[int]], None]) -> None:
@@ -180,12 +181,8 @@ class Upkeep:
         is_busy = log.trim(origin, knowledge.held_by_all(origin, last, standing.partners))
         is_busy |= is_sure and self._claims.settle(origin, stable)
         self._talk.has_news |= is_busy
-        is_running = origin == log.origin or any(
-            member in standing.others and peer.origin == origin for member, peer in knowledge.peers.items()
-        )
-        if is_sure and not (is_busy or is_running) and stable == log.number(origin):
-            log.fold(origin)
-            log.finishing.append(origin)
+        if is_sure and not is_busy and stable == log.number(origin):
+            log.finish(origin)
 
     def _stable(self, origin: int) -> int:
         return self._talk.knowledge.stable(origin, self._log.cursors.get(origin, 0), self._standing.partners)

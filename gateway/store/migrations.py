@@ -87,7 +87,7 @@ CREATE TABLE _peers (
 ) STRICT;
 CREATE TABLE _mesh_origins (
   origin INTEGER PRIMARY KEY, member INTEGER NOT NULL, number INTEGER NOT NULL, clock INTEGER NOT NULL,
-  past BLOB NOT NULL, is_folded INTEGER NOT NULL
+  past BLOB NOT NULL, stage INTEGER NOT NULL
 ) STRICT;
 CREATE TABLE _mesh_log (
   origin INTEGER NOT NULL, number INTEGER NOT NULL, record BLOB NOT NULL, UNIQUE (origin, number)

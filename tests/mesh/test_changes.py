@@ -216,6 +216,24 @@ def test_restarts_swell_neither_rows_nor_records_nor_notes(mesh):
     assert everywhere(world, "SELECT * FROM t") == [("x", 124)]
 
 
+def test_a_newer_backup_may_bring_back_what_an_older_one_had_lost(mesh):
+    world, a, b = mesh(config(more='peers.log_size = "1B"'))
+    do(b, "add", v=1)
+    world.settle()
+    older = copy_of(b.db)
+    world.split(b)
+    do(b, "add", v=10)
+    newer = copy_of(b.db)
+    b.restore(older)
+    world.heal()
+    for node in (a, b, a, b):
+        do(node.restart(), "add", v=100)
+        world.settle()
+    b.restore(newer)
+    world.settle()
+    assert everywhere(world, "SELECT * FROM t") == [("x", 411)]
+
+
 def test_an_idle_site_writes_nothing(mesh):
     world, a, b = mesh(config())
     do(a, "add", v=1)
