@@ -3,6 +3,7 @@
 import sys
 import traceback
 from collections import Counter
+from contextlib import closing
 
 from gateway.mesh.records import encode
 from tests.mesh.world import SECOND, World, copy_of
@@ -80,6 +81,10 @@ class Simulation:
         self.kept, self.edits, self.backups = {}, 0, {}
 
     def run(self):
+        with closing(self.world):
+            return self._run()
+
+    def _run(self):
         world = self.world
         world.on_commit = self._check_books
         first, *_ = world.site(self.random.choice([2, 3, 3, 4]))

@@ -63,6 +63,7 @@ class Node:
 
     def start(self):
         origin = self.world.random.randrange(1, 2**48)
+        self.world.databases.append(self.db)
         self.db.create_function("random", 0, lambda: self.world.random.getrandbits(63))
         self.replica = Replica(self.db, self.id, origin, lambda: self.world.age, self.acquaintances)
         self.replicate = partial(Merger, self.replica, lambda: self.now.wall)
@@ -187,11 +188,17 @@ class World:
         self.config, self.random, self.age = config, random.Random(seed), 0
         self.nodes, self.snapshot_ends, self._mail = [], [], []
         self._names = iter(string.ascii_lowercase)
+        self.databases = []
         # Pairs of a sender and a receiver.
         self.cuts = set()
         # The chance that a message is lost, that it comes twice, and that it is held back.
         self.trouble = 0.0
         self.on_commit = lambda node: None
+
+    def close(self):
+        """Their functions refer back to them, so they would never be collected."""
+        for db in self.databases:
+            db.close()
 
     def found(self, config=None):
         self.nodes.append(Node(self, self._member(0, has_joined=True), config or self.config))
