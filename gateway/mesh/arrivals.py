@@ -77,7 +77,8 @@ class Arrivals:
                 db.execute("INSERT OR REPLACE INTO _winners VALUES (?, ?)", (seq, decisions))
 
     def _new_ids(self, origin: int, events: Events, claims: list[Entry]) -> dict[int, str | None]:
-        replica, stream, new = self._replica, events.copies.stream, dict[int, str | None]()
+        replica, stream = self._replica, events.copies.stream
+        new: dict[int, str | None] = {}
         rivals = replica.claims.rivals(claims, partial(replica.log.had_seen, origin))
         replica.claims.add(claims)
         # Otherwise a known id without a rival is one that its gateway had seen and then forgotten: it is free again.

@@ -6,7 +6,8 @@ temporary tables, which a procedure's failure rolls back.
 
 import sqlite3
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from operator import add
 from typing import Any
 
 from gateway.core.triggers import add_trigger, refusal
@@ -39,15 +40,21 @@ class Capture:
         db, name, keys = self._db, self.table.sql_name, ", ".join(self._keys)
         if self._is_claimed:
             sums = "".join(f", s{place}" for place in range(len(self._sums)))
-            db.execute(f"CREATE TEMP TABLE {self._added} (event, is_new, {keys}{sums})")
+            db.execute(f"CREATE TEMP TABLE {self._added} (event, {keys}, inserts{sums})")
             for column in self._escrows:
                 db.execute(f"CREATE TEMP TABLE {self._credits(column)} ({keys}, earlier, event, own, UNIQUE ({keys}))")
         same_key = " AND ".join(f"NEW.{key} IS OLD.{key}" for key in map(quoted, self.table.merging.keys))
-        add_trigger(db, name, "AFTER INSERT", "1", [*self._steps(None, "NEW")])
-        add_trigger(db, name, "AFTER DELETE", "1", [*self._steps("OLD", None)])
-        add_trigger(db, name, "AFTER UPDATE", same_key, [*self._steps("OLD", "NEW")])
+        # Asking costs as much as a needless touch, so it is left out where there is nothing else to spare.
+        is_local = "NOT _is_merging()" if self._is_claimed or self._escrows else "1"
+        add_trigger(db, name, "AFTER INSERT", is_local, [*self._steps(None, "NEW")])
+        add_trigger(db, name, "AFTER DELETE", is_local, [*self._steps("OLD", None)])
+        add_trigger(db, name, "AFTER UPDATE", f"{same_key} AND {is_local}", [*self._steps("OLD", "NEW")])
         add_trigger(
-            db, name, "AFTER UPDATE", f"NOT ({same_key})", [*self._steps("OLD", None), *self._steps(None, "NEW")]
+            db,
+            name,
+            "AFTER UPDATE",
+            f"NOT ({same_key}) AND {is_local}",
+            [*self._steps("OLD", None), *self._steps(None, "NEW")],
         )
 
     def undo_by_event(self, draft: Draft) -> dict[int, list[Undo]]:
@@ -55,13 +62,15 @@ class Capture:
         if not self._is_claimed or not (added := self._db.execute(f"SELECT * FROM {self._added}").fetchall()):
             return {}
         self.forget()
-        width, by_key = 2 + len(self._keys), defaultdict[Key, dict[int, list[int]]](dict)
+        width = 1 + len(self._keys)
+        by_key: dict[Key, dict[int, Sequence[int]]] = defaultdict(dict)
         for row in added:
-            sums = by_key[row[2:width]].setdefault(row[0], [0] * (1 + len(self._sums)))
-            sums[:] = map(int.__add__, sums, (row[1], *row[width:]))
-        undos = defaultdict[int, list[Undo]](list)
+            events, sums = by_key[row[1:width]], row[width:]
+            events[row[0]] = list(map(add, events[row[0]], sums)) if row[0] in events else sums
+        undos: dict[int, list[Undo]] = defaultdict(list)
+        rows = self.table.rows
         for key, events in by_key.items():
-            lives = living(self.table.rows[stored := key_bytes(key)])
+            lives = living(rows[stored := key_bytes(key)])
             life = (lives[0].origin, lives[0].number) if lives else None
             is_new = len(events) == len(lives) == 1 and life == draft.stamp[:2]
             for event, (inserts, *amounts) in events.items():
@@ -69,7 +78,8 @@ class Capture:
                 own = undos[event]
                 if event and (deltas or (inserts and is_new)):
                     own.append(Undo(self.table.name, stored, life, deltas, bool(inserts) and is_new))
-                    draft.describe(self.table.rows, deltas)
+        if any(undos.values()):
+            draft.describe(rows, self._sums)
         return undos
 
     def forget(self) -> None:
@@ -82,7 +92,7 @@ class Capture:
 
     def _steps(self, old: str | None, new: str | None) -> Iterator[str]:
         key = [f"{new or old}.{name}" for name in map(quoted, self.table.merging.keys)]
-        listed, is_local = ", ".join(key), "NOT _is_merging()"
+        listed = ", ".join(key)
         yield f"SELECT _touch_{self.table.name}({listed})"
         amounts = {name: [f"{row}.{quoted(name)}" if row else "0" for row in (old, new)] for name in self._sums}
         for place, column in enumerate(self._escrows):
@@ -92,7 +102,7 @@ class Capture:
                 of_others = "earlier + max(own, 0) * (event != _claim())"
                 locked = f"coalesce((SELECT {of_others} FROM {credits} WHERE {this_row}), 0)"
             lacks = f"_lacks_share_{self.table.name}({place}, {before}, {after}, {locked}, {listed})"
-            yield refusal("no local share", f"{after} BETWEEN 0 AND {before} - 1 AND {is_local} AND {lacks}")
+            yield refusal("no local share", f"{after} BETWEEN 0 AND {before} - 1 AND {lacks}")
             if self._is_claimed:
                 yield (
                     f"INSERT INTO {credits} SELECT {listed}, 0, _claim(), {after} - {before}"
@@ -102,7 +112,7 @@ class Capture:
                 )
         if self._is_claimed:
             deltas = "".join(f", {after} - {before}" for before, after in amounts.values())
-            yield f"INSERT INTO {self._added} SELECT _claim(), {int(old is None)}, {listed}{deltas} WHERE {is_local}"
+            yield f"INSERT INTO {self._added} SELECT _claim(), {listed}, {int(old is None)}{deltas}"
 
     def _lacks_share(self, place: int, before: int, after: int, locked: int, *key: Any) -> bool:
         cell = (self.table.name, key_bytes(key), self._escrows[place])

@@ -12,16 +12,17 @@ from typing import NamedTuple
 
 import msgspec
 
+from gateway.core.steps.store import Inserter
 from gateway.mesh.draft import Draft
 from gateway.mesh.escrow import Escrow
 from gateway.mesh.members import Standing
-from gateway.mesh.records import Change, Claim, ClaimId, Dot, Undo, encode
+from gateway.mesh.records import Change, Claim, ClaimId, Dot, Undo
 from gateway.mesh.rows import VOID, Stamp
 from gateway.mesh.state import State
 
 _CLAIMS_AT_ONCE = 1_000
 _IS_THIS_CLAIM = "origin = ? AND number = ? AND place = ?"
-_decode_undo = msgspec.msgpack.Decoder(list[Undo]).decode
+_decode_list = msgspec.msgpack.Decoder(list[Undo]).decode
 
 
 class Entry(NamedTuple):
@@ -49,7 +50,7 @@ def entries(
 ) -> list[Entry]:
     origin, number, clock = stamp
     return [
-        Entry(origin, number, at, stream, c.id, member, 2 * is_frozen + (not c.has_effects), clock, encode(c.undo))
+        Entry(origin, number, at, stream, c.id, member, 2 * is_frozen + (not c.has_effects), clock, c.undo)
         for at, c in enumerate(claims, first)
     ]
 
@@ -57,6 +58,7 @@ def entries(
 class Claims:
     def __init__(self, db: sqlite3.Connection, state: State, standing: Standing, escrow: Escrow) -> None:
         self._db, self._state, self._standing, self._escrow = db, state, standing, escrow
+        self._inserter = Inserter(db, "_mesh_claims", Entry._fields)
         # Whether some of our own may be waiting to be reversed.
         self.has_lost = self._had_lost = True
 
@@ -70,7 +72,8 @@ class Claims:
         return found
 
     def add(self, new: Sequence[Entry]) -> None:
-        self._db.executemany("INSERT INTO _mesh_claims VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", new)
+        if new:
+            self._inserter.insert(list(zip(*new, strict=True)))
         self._lock(((each.member, each.undo) for each in new), 1)
         self.has_lost |= any(each.is_lost for each in new)
 
@@ -148,3 +151,7 @@ class Claims:
             for name, delta in undo.deltas.items():
                 if delta > 0 and undo.table in tables and tables[undo.table].shape.rules.get(name) == "escrow":
                     self._escrow.lock((undo.table, undo.key, name), sign * delta)
+
+
+def _decode_undo(data: bytes) -> list[Undo]:
+    return _decode_list(data) if data else []

@@ -2,11 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from operator import attrgetter
 
 from gateway.mesh.log import Log
 from gateway.mesh.records import FORMAT, Change, ClaimId, Events, Record, Shape, encode
 from gateway.mesh.rows import Row, Stamp, apply
 from gateway.mesh.state import Rows
+
+_cells_of, _shares_of = attrgetter("cells"), attrgetter("shares")
 
 
 class Draft:
@@ -39,13 +42,13 @@ class Draft:
         self._named[rows].update(columns)
         self._changes.setdefault(rows, [])
 
-    def seal(self, is_frozen: bool) -> None:
-        """Append it to the log, unless it is empty, and begin another."""
+    def seal(self, is_frozen: bool) -> int:
+        """Append it to the log, unless it is empty, and begin another. Gives its weight."""
         if not (self._changes or self.events or self.lost or self.reversed):
-            return
+            return 0
         tables = []
         for rows, changes in self._changes.items():
-            used = self._named[rows].union(*(each.cells for each in changes), *(each.shares for each in changes))
+            used = self._named[rows].union(*map(_cells_of, changes), *map(_shares_of, changes))
             rules = {name: rule for name, rule in rows.shape.rules.items() if name in used}
             tables.append((rows.name, Shape(rows.shape.keys, rules), changes))
         clock, after = self.stamp.clock, self._log.dependencies()
@@ -53,3 +56,4 @@ class Draft:
         record.ends = self._log.predecessor()
         self._log.append(self._log.origin, record, encode(record), self._wall)
         self._begin()
+        return record.weight

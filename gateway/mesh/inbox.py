@@ -10,7 +10,7 @@ from gateway.mesh.members import Standing
 from gateway.mesh.records import Misfit, Record, decode_record
 
 BYTES_PER_ORIGIN = 2**20
-# So much is applied between two batches of our own events.
+# At least so much is applied between two batches of our own events.
 _WEIGHT_PER_TRANSACTION = 2_000
 
 
@@ -57,14 +57,15 @@ class Inbox:
     def has_ready(self) -> bool:
         return any(self._next(origin) for origin in self._queues)
 
-    def take(self) -> Iterator[tuple[int, Record, bytes]]:
-        """Append each to the log before asking for the next."""
-        weight, has_moved = 0, True
+    def take(self, own_weight: int) -> Iterator[tuple[int, Record, bytes]]:
+        """Append each to the log before asking for the next. `own_weight` is that of our last batch."""
+        # Or a busy gateway would fall further and further behind peers that are as busy.
+        room, has_moved = _WEIGHT_PER_TRANSACTION + 2 * own_weight * len(self._queues), True
         while has_moved:
             has_moved = False
             for origin in self._queues:
-                while weight < _WEIGHT_PER_TRANSACTION and (entry := self._next(origin)):
-                    weight, has_moved = weight + entry[0].weight, True
+                while room > 0 and (entry := self._next(origin)):
+                    room, has_moved = room - entry[0].weight, True
                     yield origin, *entry
 
     def committed(self) -> None:

@@ -55,6 +55,7 @@ class Merger:
         # After a failure to show several records' rows, each is shown alone, to find the one at fault.
         self._goes_singly = self._is_behind = False
         self._effects: Effects | None = None
+        self._own_weight = 0
         self._clear()
 
     def _clear(self) -> None:
@@ -169,7 +170,7 @@ class Merger:
     def _apply_records(self, arrivals: Arrivals, effects: Effects) -> None:
         replica, origin = self._replica, None
         try:
-            for origin, record, data in replica.inbox.take():
+            for origin, record, data in replica.inbox.take(self._own_weight):
                 replica.log.append(origin, record, data, effects.now.wall)
                 self._apply(Stamp(origin, replica.log.number(origin), record.clock), record, arrivals)
                 if self._goes_singly:
@@ -254,7 +255,8 @@ class Merger:
             rows.shrink()
 
     def _draft_events(self, effects: Effects) -> None:
-        replica, draft, undos = self._replica, self._draft, defaultdict[int, list[Undo]](list)
+        replica, draft = self._replica, self._draft
+        undos: dict[int, list[Undo]] = defaultdict(list)
         for capture in self._captures:
             for seq, own in capture.undo_by_event(draft).items():
                 undos[seq] += own
@@ -266,7 +268,10 @@ class Merger:
             events, config = Events(copies), self._parts.site.streams[copies.stream].config
             if copies.stream in self._claimed:
                 ids = self._parts.ids[copies.stream].since(effects.first_seq)
-                events.claims = [Claim(ids[r[0]], r[0] in undos, undos.get(r[0], [])) for r in copies.events.rows]
+                events.claims = [
+                    Claim(ids[r[0]], r[0] in undos, encode(u) if (u := undos.get(r[0])) else b"")
+                    for r in copies.events.rows
+                ]
                 remember = config.keep if config.remember is None else config.remember
                 events.has_gap = is_frozen or (self._gap_at is not None and effects.now.age < self._gap_at + remember)
                 replica.claims.add(entries(draft.stamp, place, copies.stream, draft.member, is_frozen, events.claims))
@@ -287,7 +292,7 @@ class Merger:
                 self._replica.escrow.grant(self._draft, member, cell, amount)
 
     def _seal(self) -> None:
-        self._draft.seal(self._replica.standing.is_frozen)
+        self._own_weight = self._draft.seal(self._replica.standing.is_frozen)
         self._replica.state.save()
         self._replica.log.save()
 

@@ -62,7 +62,8 @@ class Claim(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
     id: str
     has_effects: bool = False
-    undo: list[Undo] = []
+    # A list of Undo, encoded: few claims are ever looked into.
+    undo: bytes = b""
 
 
 class Events(msgspec.Struct, array_like=True, omit_defaults=True):

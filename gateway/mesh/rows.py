@@ -20,6 +20,7 @@ from gateway.mesh.records import THIS_RECORD, Change, Cursors
 # Flags of lives, and of the changes that give them. A life that is VOID shows only once it is UPDATED.
 UPDATED, LEAVES_GHOST, VOID = 1, 2, 4
 FOLDED = 0
+_WRAP = 2**63
 
 Rules = Mapping[str, Rule]
 # By rule: a counter's sum for each origin; a value for max or min; for lww, a clock, an origin and a value.
@@ -58,7 +59,7 @@ class Loss(NamedTuple):
 
 def wrapped(total: int) -> int:
     """An origin's running total may pass 64 bits although the row's value does not. The sum still comes out right."""
-    return total if -(2**63) <= total < 2**63 else (total + 2**63) % 2**64 - 2**63
+    return total if -_WRAP <= total < _WRAP else (total + _WRAP) % (2 * _WRAP) - _WRAP
 
 
 def living(row: Row) -> list[Life]:
@@ -71,13 +72,12 @@ def living(row: Row) -> list[Life]:
 def shares_of(row: Row, column: str) -> dict[int, int]:
     shares: dict[int, int] = {}
     for moved in row.shares.get(column, {}).values():
-        for holder, amount in moved.items():
-            shares[holder] = wrapped(shares.get(holder, 0) + amount)
+        _add_shares(shares, moved)
     return shares
 
 
 def balance(row: Row, column: str) -> int:
-    return wrapped(sum(sum(moved.values()) for moved in row.shares.get(column, {}).values()))
+    return wrapped(sum(map(sum, map(dict.values, row.shares.get(column, {}).values()))))
 
 
 def shown_cells(row: Row, rules: Rules) -> Cells | None:
@@ -114,18 +114,28 @@ def shown_values(row: Row, rules: Rules, columns: Iterable[str]) -> dict[str, An
 
 
 def apply(row: Row, change: Change, stamp: Stamp, rules: Rules, folded: Container[int]) -> list[Loss]:
-    origin, losses = stamp[0], list[Loss]()
+    origin = stamp[0]
+    losses: list[Loss] = []
     if change.ends:
         for ended in [life for life in row.lives if (life.origin, life.number) in change.ends]:
             row.lives.remove(ended)
             _bury(row, ended, rules)
     for name, gains in change.shares.items():
         by_origin = row.shares.setdefault(name, {})
-        _add_shares(by_origin.setdefault(origin, {}), gains)
-        _fold_shares(by_origin, folded)
+        if origin in by_origin:
+            _add_shares(by_origin[origin], gains)
+        else:
+            by_origin[origin] = dict(gains)
+            _fold_shares(by_origin, folded)
     if change.life is None:
         return losses
-    before, life = shown_cells(row, rules), _life_for(row, change, stamp)
+    life: Life | None
+    if len(lives := row.lives) == 1 and change.life == (lives[0].origin, lives[0].number):  # nearly always
+        life = lives[0]
+        life.flags |= change.flags
+        before: Cells | None = life.cells
+    else:
+        before, life = shown_cells(row, rules), _life_for(row, change, stamp)
     cells = life.cells if life else {}
     for name, value in change.cells.items():
         rule = rules[name]
@@ -247,7 +257,9 @@ def _fold_shares(by_origin: dict[int, dict[int, int]], folded: Container[int]) -
 
 def _add_shares(shares: dict[int, int], gains: Mapping[int, int]) -> None:
     for holder, amount in gains.items():
-        shares[holder] = wrapped(shares.get(holder, 0) + amount)
+        total = shares[holder] = shares.get(holder, 0) + amount
+        if not -_WRAP <= total < _WRAP:
+            shares[holder] = wrapped(total)
 
 
 def _furthest(sides: Sequence[dict[int, Any]], cursors: tuple[Cursors, Cursors]) -> dict[int, Any]:

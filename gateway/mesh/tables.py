@@ -12,7 +12,18 @@ from gateway.core.usersql import UserSql, is_event_fault
 from gateway.core.windows.state import encode_key
 from gateway.mesh.draft import Draft
 from gateway.mesh.records import THIS_RECORD, Change, Misfit, Shape, encode
-from gateway.mesh.rows import LEAVES_GHOST, UPDATED, Cells, Row, balance, is_beyond, living, shown_cells, shown_values
+from gateway.mesh.rows import (
+    LEAVES_GHOST,
+    UPDATED,
+    Cells,
+    Row,
+    balance,
+    is_beyond,
+    living,
+    shown_cells,
+    shown_values,
+    wrapped,
+)
 from gateway.mesh.state import Rows, State, decode_row
 from gateway.sql.merging import Merging
 from gateway.values import quoted
@@ -179,7 +190,8 @@ class Table:
     def _update(self, key: bytes, row: Row, values: Sequence[Any], member: int) -> Change | None:
         if not (lives := living(row)):
             return self._insertion(key, row, values, member)
-        life, cells, shares = lives[0], {}, {}
+        life, shares = lives[0], {}
+        cells: Cells = {}
         was: Cells = life.cells if len(lives) == 1 else shown_cells(row, self.rows.shape.rules) or {}
         for (name, rule), value in zip(self.rules.items(), values, strict=True):
             if rule == "lww":
@@ -188,7 +200,7 @@ class Table:
                     cells[name] = (value, clock)
             elif rule == "counter":
                 if delta := value - sum(was[name].values()) if name in was else value:
-                    cells[name] = (delta + 2**63) % 2**64 - 2**63
+                    cells[name] = wrapped(delta)
             elif rule == "escrow":
                 if gain := value - balance(row, name):
                     shares[name] = {member: gain}
