@@ -25,6 +25,8 @@ class Node(Gateway):
     def __init__(self, folder: Path, config: str, host: Host, env: Mapping[str, str] | None = None) -> None:
         super().__init__(folder, config, env)
         self.name, self.host, self.command = folder.name, host, tethered(COMMAND)
+        # Below the range from which its server's connections take theirs.
+        self.mqtt_port, self.http_port = 1883, 8080
 
     @property
     def pid(self) -> int:

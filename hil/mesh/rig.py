@@ -123,6 +123,7 @@ def _print_totals(site: Site) -> None:
     ((alarms, acknowledged),) = site.nodes[0].sql(
         "SELECT count(*), count(acknowledged_at) FROM alarms WHERE name = 'large'"
     )
+    require(alarms, "no alarm was raised, so comparing them proved nothing")
     print(
         f"  {sum(event.is_promised for event in events):,} acknowledged events counted once, and"
         f" {sum(bool(event.answered_by) and not event.is_promised for event in events):,} that only a lost disk"

@@ -44,8 +44,8 @@ _REPORTS = {
     ),
     "scaling": (
         "µs a local event, server included, with 1 to 5 peers: {us_1:.0f}, {us_2:.0f}, {us_3:.0f}, {us_4:.0f},"
-        " {us_5:.0f}; each gateway took {rate:,} events/s in bursts of {burst:,}, and all six {most_cores:.2f}"
-        " cores\n"
+        " {us_5:.0f}; each gateway took {rate:,} events/s in bursts of {burst:,}, for which all six need"
+        " {most_cores:.2f} cores\n"
         "  fit: {base_us:.1f} + {per_peer_us:.1f} a peer, off by at most {worst_misfit_us:.1f}\n"
         "  a site of 20, extrapolated: {large_us:.0f} µs, so {gateway_per_s:,.0f} events/s a gateway and"
         " {site_per_s:,.0f} in all\n"
@@ -96,7 +96,7 @@ def _options() -> argparse.Namespace:
     add("--backlog-seconds", type=float, default=5, help="of load, for `slow-link` (default: 5)")
     add("--seconds", type=float, default=5, help="of the reference workload in each turn (default: 5)")
     add("--runs", type=int, default=3, help="turns for each side of `absent-peer` and `cpu` (default: 3)")
-    add("--scaling-rate", type=int, default=2_000, help="readings a second at each gateway (default: 2,000)")
+    add("--scaling-rate", type=int, default=1_000, help="readings a second at each gateway (default: 1,000)")
     add("--burst", type=int, default=1_000, help="readings sent at once, for `scaling` (default: 1,000)")
     add("--dir", type=Path, default=Path("/var/tmp"), help="a folder on the disk to measure (default: /var/tmp)")
     add("--json", action="store_true", help="print a JSON line for each result")

@@ -58,7 +58,7 @@ class Reference:
                 site.grow(peers + 1)
                 self._load_all(site.nodes, rate, burst, 2 * DEVICES / rate)
                 before = sum(map(cpu_with_server, site.nodes))
-                events = self._load_all(site.nodes, rate, burst, self._seconds)
+                events = self._load_all(site.nodes, rate, burst, 2 * self._seconds)
                 costs[peers] = 1e6 * (sum(map(cpu_with_server, site.nodes)) - before) / events
         per_peer, base = linear_regression(list(costs), list(costs.values()))
         large = base + per_peer * (_LARGE_SITE - 1)

@@ -132,6 +132,7 @@ def measure_lag(transfers: Transfers, size: int, seconds: float) -> dict[str, fl
         records, own_cpu = site.nodes[0].peers()["records_written"], time.process_time()
         watch.run_for(transfers.rate, seconds)
         own_cpu, behind = time.process_time() - own_cpu, max(feed.sent - feed.answered for feed in watch.feeds)
+        cpu = sum(map(cpu_with_server, site.nodes)) - cpu
         watch.drain()
         lags = np.concatenate([watch.lags(origin, peer, first) for origin, peer in watch.pairs])
         return {
@@ -141,7 +142,7 @@ def measure_lag(transfers: Transfers, size: int, seconds: float) -> dict[str, fl
             "bytes": (_sent_bytes(site) - sent_bytes) / len(lags),
             "per_record": (watch.feeds[0].sent - first) / (site.nodes[0].peers()["records_written"] - records),
             "idle_bytes_per_s": idle_bytes / _SECONDS_IDLE / len(watch.pairs),
-            "cores": (sum(map(cpu_with_server, site.nodes)) - cpu) / seconds,
+            "cores": cpu / seconds,
             "own_cores": own_cpu / seconds,
             "unanswered": behind,
         }
