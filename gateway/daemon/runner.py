@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 _QUICK_COMMIT_SECONDS = 0.001
 _SECONDS_BETWEEN_TICKS = 1.0
 _SECONDS_BETWEEN_RETRIES, _SECONDS_BETWEEN_ASIDES = 1.0, 0.1
+# A message passes through several tasks of the NATS client, and would otherwise wait for a batch at each.
+_TURNS_FOR_PEERS = 5
 # After any other failure, a failed fsync above all, a retry that succeeded would prove nothing.
 _PASSING_FAULTS = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_IOERR_SHMSIZE, sqlite3.SQLITE_IOERR_WRITE)
 
@@ -150,6 +152,8 @@ class Runner:
                 await self._batch(ports, committer, is_last)
                 if self.commits > commits:
                     not_before = began + self.engine.site.settings.commit_interval / SECOND
+                for _ in range(_TURNS_FOR_PEERS if self.peers else 0):
+                    await asyncio.sleep(0)
                 if self.engine.has_chores:
                     self.wake()
         finally:

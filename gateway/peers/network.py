@@ -209,7 +209,10 @@ class Network:
                 await self.server.watch(WATCH_SECONDS)
                 raise GatewayError("nats-server closed our connection")
             if time.monotonic() > check_at:
-                await self._feed.check()
+                try:
+                    await self._feed.check()
+                except TimeoutError:
+                    await self._feed.check()  # a long transaction may have kept us from reading the answer
                 check_at, self._retry_seconds = time.monotonic() + CHECK_SECONDS, LEAST_RETRY_SECONDS
 
     async def _answer(self, message: Msg) -> None:
