@@ -204,6 +204,10 @@ class Engine:
             write_meta(self.db, "seq", self._taken_seq)
         expired = self._retention.expired
         needed_after = self._windows.save(self._taken_seq, now.age, rows, expired)
+        if self._replication:
+            # This transaction's rows have yet to be copied for peers, even if `keep` is 0.
+            last, wanted = self.last_seq, self._replication.needed_after(expired.keys())
+            needed_after = {t: min(needed_after.get(t, last), wanted.get(t, last), last) for t in expired}
         is_pruning = bool(expired) and self._retention.prune(rows, needed_after)
         self.has_chores = is_pruning or self._has_time_outs_left
         return effects

@@ -5,7 +5,8 @@ The order of the structs' fields is part of the protocol.
 
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from gateway.values import quoted
 
 # In `rejects`, what stands for the stream when a peer's event does not fit.
 FROM_A_PEER = "_peer"
+_STORED_AS = {"int": int, "bool": int, "time": int, "float": float, "text": str, "floats": bytes}
 
 
 class Table(msgspec.Struct, array_like=True):
@@ -65,6 +67,12 @@ class Following:
         columns |= {name: list(each.log_columns) for name, each in self._pipelines.items()}
         # Without the peer's name, which the receiver adds.
         self._names = {name: [each for each in own if each != PEER_COLUMN] for name, own in columns.items()}
+        self._types = {
+            name: {field: {_STORED_AS[kind], type(None)} for field, kind in site.streams[name].columns.items()}
+            for name in self.streams
+        }
+        # The streams whose events in hand have values of other types than ours.
+        self._mistyped: set[str] = set()
         self._schedule = Schedule(list(self._steps(steps)))
 
     def copies(self, db: sqlite3.Connection, first: int, last: int) -> list[Copies]:
@@ -100,6 +108,8 @@ class Following:
             name: Frame.of_rows([*self._names[name], PEER_COLUMN], sorted(own, key=itemgetter(0)))
             for name, own in rows.items()
         }
+        self._mistyped = {stream for stream in ids if not self._has_our_types(stream, frames[stream])}
+        unlike |= self._mistyped
         for stream in ids.keys() & self._ids.keys():
             self._ids[stream].adopt(frames[stream], ids[stream], is_comparable=stream not in unlike)
         own = Effects(effects.now)
@@ -128,7 +138,18 @@ class Following:
                     columns = [each for each in pipeline.current_columns if each in query.columns]
                     yield RefreshCurrent(self._db, name, windowed[0].gives, [*columns, "_seq", "_time", "_key"])
             names = [*self._names[name], PEER_COLUMN]
-            yield _StoreCopies(self._db, name, table, _copies(name), dict(zip(names, names, strict=True)))
+            yield _StoreCopies(self._db, name, table, names, partial(self._as_stored, name))
+
+    def _has_our_types(self, stream: str, frame: Frame) -> bool:
+        return all(types.issuperset(map(type, frame.values(name))) for name, types in self._types[stream].items())
+
+    def _as_stored(self, name: str, frame: Frame) -> Frame:
+        """SQLite converts what it can without loss. Windows must get the values that a replay would."""
+        if name not in self._mistyped:
+            return frame
+        seqs = frame.values("_seq")
+        stored = self._read(self._db, name, seqs[0], seqs[-1])
+        return frame.plus(Frame.of_rows(stored.names, stored.rows).columns)
 
     def _read(self, db: sqlite3.Connection, name: str, first: int, last: int) -> Table:
         names = self._names[name]
@@ -149,9 +170,15 @@ class Following:
 
 
 class _StoreCopies(Store):
+    def __init__(
+        self, db: sqlite3.Connection, owner: str, table: str, names: list[str], as_stored: Callable[[Frame], Frame]
+    ) -> None:
+        super().__init__(db, owner, table, _copies(owner), {name: name for name in names})
+        self._as_stored = as_stored
+
     def run(self, frame: Frame, effects: Effects) -> Frame:
         try:
-            return super().run(frame, effects)
+            return self._as_stored(super().run(frame, effects))
         except sqlite3.IntegrityError as error:
             raise TypeError(str(error)) from None  # the peer has declared a field otherwise
 

@@ -24,6 +24,7 @@ class Ids:
     def __init__(self, db: sqlite3.Connection, stream: Stream) -> None:
         self._db, self._stream, self._table = db, stream, quoted(ids_table(stream.name))
         self._id_fields, self._all_fields = sorted(stream.config.id), sorted(stream.columns)
+        self._floats = [at for at, name in enumerate(self._all_fields) if stream.columns[name] == "float"]
         self._inserter = Inserter(db, ids_table(stream.name), ["_seq", "id", "digest"])
 
     def admit(self, frame: Frame, effects: Effects) -> tuple[Frame, dict[int, str]]:
@@ -81,4 +82,8 @@ class Ids:
         return list(map(bytes.decode, map(_encode, frame.rows(self._id_fields))))
 
     def _digests(self, frame: Frame) -> list[bytes]:
-        return [hashlib.blake2b(row, digest_size=8).digest() for row in map(_encode, frame.rows(self._all_fields))]
+        columns = [frame.values(name) for name in self._all_fields]
+        # A peer digests the stored row, in which -0.0 has become 0.0.
+        for at in (at for at in self._floats if 0.0 in columns[at]):
+            columns[at] = [0.0 if value == 0 else value for value in columns[at]]
+        return [hashlib.blake2b(row, digest_size=8).digest() for row in map(_encode, zip(*columns, strict=True))]

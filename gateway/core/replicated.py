@@ -39,6 +39,25 @@ def _closed_at_each_gateway(pipeline: Pipeline, pipelines: Mapping[str, Pipeline
     return next(filter(None, (_closed_at_each_gateway(each, pipelines) for each in upstream)), None)
 
 
+def check_closes_alike(pipeline: Pipeline) -> None:
+    """A peer whose event closes a window answers for it, and would leave out the events that it never got."""
+    is_closed_later = pipeline.pattern or (pipeline.query.groups and pipeline.query.groups.timing)
+    by_kind = {stream.config.replicate: stream.name for stream in pipeline.streams}
+    if is_closed_later and len(by_kind) > 1:
+        what = "pattern" if pipeline.pattern else "time window"
+        cause = (
+            f"`{by_kind[True]}` is replicated and `{by_kind[False]}` is not, so a peer could answer for a {what} "
+            "without this gateway's own events"
+        )
+        raise ConfigError(cause, "Replicate both streams, or neither.", f"pipelines.{pipeline.name}.sql")
+
+
+def check_table_name(name: str) -> None:
+    if name.lower() in ("old", "new"):
+        cause = "in the triggers that watch a replicated table, this name means a row"
+        raise ConfigError(cause, "Rename the table.", f"tables.{name}")
+
+
 def check_wait(stream: Stream, downstream: list[Pipeline], merging: Mapping[str, Merging]) -> None:
     if stream.config.wait_for_peer is None or stream.config.replicate:
         return

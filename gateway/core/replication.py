@@ -1,6 +1,6 @@
 """How replication takes part in a transaction."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -40,6 +40,9 @@ class Replication(Protocol):
 
     def begin(self, attempts: Attempts, effects: Effects) -> None:
         """Apply what peers have sent. It moves `effects.first_seq` past the numbers that it takes."""
+
+    def needed_after(self, expired: Container[str]) -> dict[str, int]:
+        """For any of its own tables among these, the last `_seq` that may be deleted."""
 
     def finish(self, effects: Effects) -> None:
         """Log the transaction's own changes. Nothing may be written after this."""

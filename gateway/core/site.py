@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from gateway.config import streams
 from gateway.config.settings import Settings
 from gateway.core.pipeline import Pipeline, Stages
-from gateway.core.replicated import check_adds_once, check_wait
+from gateway.core.replicated import check_adds_once, check_closes_alike, check_table_name, check_wait
 from gateway.core.steps.alarm import BUILT_IN_ALARMS, AlarmPlan
 from gateway.core.tables import BUILT_IN, log_definition, stream_columns
 from gateway.decode.stream import Stream
@@ -81,6 +81,7 @@ class Site:
                 self._sandbox.check(f"DELETE FROM {quoted(name)}", may_write=True)
                 self._linked({name})
             if (replicate := settings.tables[name].replicate) is not False:
+                check_table_name(name)
                 rules = {} if replicate is True else replicate
                 self.merging[name] = compile_merging(name, self.tables[name], rules, self._sandbox)
         for name in (name for name in settings.models if name not in self.models):
@@ -155,6 +156,7 @@ class Site:
             self._widen(pipeline.procedure.access)
         self._check_reach(pipeline)
         check_adds_once(pipeline, self.pipelines, self.merging)
+        check_closes_alike(pipeline)
         self.pipelines[name], self._logs[name] = pipeline, pipeline.log
         visible = {column: kind for column, kind in pipeline.log_columns.items() if not column.startswith("_for_")}
         sandbox.add_table(pipeline.log.table, log_definition(visible, typed=False), visible)

@@ -23,6 +23,14 @@ def is_event_fault(error: BaseException | None) -> bool:
     return isinstance(error, sqlite3.Error) and getattr(error, "sqlite_errorcode", 1) & 0xFF in _EVENT_FAULTS
 
 
+def _is_utf8(text: bytes) -> bool:
+    try:
+        text.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
 class UserSql:
     """`with` it around users' statements: their failures become EventError or Overtime."""
 
@@ -43,6 +51,7 @@ class UserSql:
         self.db.create_function("abort", 1, self._abort)
         self.db.create_function("now", 0, lambda: self.wall, deterministic=True)
         self.db.create_function("_is_merging", 0, lambda: self.is_merging)
+        self.db.create_function("_is_utf8", 1, _is_utf8, deterministic=True)
         self.db.set_progress_handler(self._is_late, _STEPS_BETWEEN_CHECKS)
 
     @property

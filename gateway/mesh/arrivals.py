@@ -36,7 +36,7 @@ class Arrivals:
         replica, arrivals, place = self._replica, [], 0
         for events in record.events:
             stream = events.copies.stream
-            claims = entries(stamp, place, stream, record.member, record.is_frozen, events.claims)
+            claims = entries(stamp, place, record.member, record.is_frozen, events)
             place += len(claims)
             ids = (
                 self._new_ids(stamp.origin, events, claims)
@@ -65,7 +65,7 @@ class Arrivals:
             found = others.get((claim.stream, claim.id), [])
             if rivals := [each for each in found if not had_seen(each[:2])]:
                 self._replica.claims.judge(claim, rivals)
-            elif claim.handicap > 1 and not (found or claim.is_lost) and self._known(claim.stream, [claim.id]):
+            elif claim.has_gap and not (found or claim.is_lost) and self._known(claim.stream, [claim.id]):
                 self._refuse(claim)
 
     def take(self, db: sqlite3.Connection, attempts: Attempts, effects: Effects) -> None:

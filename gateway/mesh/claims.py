@@ -16,7 +16,7 @@ from gateway.core.steps.store import Inserter
 from gateway.mesh.draft import Draft
 from gateway.mesh.escrow import Escrow
 from gateway.mesh.members import Standing
-from gateway.mesh.records import Change, Claim, ClaimId, Dot, Undo
+from gateway.mesh.records import Change, ClaimId, Dot, Events, Undo
 from gateway.mesh.rows import VOID, Stamp
 from gateway.mesh.state import State
 
@@ -38,6 +38,7 @@ class Entry(NamedTuple):
     handicap: int
     clock: int
     undo: bytes
+    has_gap: int
     is_lost: int = 0
 
     @property
@@ -45,13 +46,11 @@ class Entry(NamedTuple):
         return self.handicap, self.clock, self.origin
 
 
-def entries(
-    stamp: Stamp, first: int, stream: str, member: int, is_frozen: bool, claims: Sequence[Claim]
-) -> list[Entry]:
-    origin, number, clock = stamp
+def entries(stamp: Stamp, first: int, member: int, is_frozen: bool, events: Events) -> list[Entry]:
+    (origin, number, clock), stream, has_gap = stamp, events.copies.stream, int(events.has_gap)
     return [
-        Entry(origin, number, at, stream, c.id, member, 2 * is_frozen + (not c.has_effects), clock, c.undo)
-        for at, c in enumerate(claims, first)
+        Entry(origin, number, at, stream, c.id, member, 2 * is_frozen + (not c.has_effects), clock, c.undo, has_gap)
+        for at, c in enumerate(events.claims, first)
     ]
 
 

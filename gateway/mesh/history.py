@@ -16,7 +16,9 @@ from gateway.core.ids import Ids, ids_table
 from gateway.mesh.records import Dot, encode
 from gateway.values import quoted
 
-_EVENTS_PER_PAGE = 500
+SPANS = "_mesh_spans"
+# Events may be waveforms, so the first page is short, and tells how long the next can be.
+_EVENTS_ON_FIRST_PAGE, _EVENTS_PER_PAGE, _BYTES_PER_PAGE = 4, 500, 2**20
 
 
 class Mark(msgspec.Struct, array_like=True, gc=False):
@@ -35,13 +37,21 @@ def add_spans(db: sqlite3.Connection, spans: Iterable[tuple[int, Dot]]) -> None:
     db.executemany("INSERT OR IGNORE INTO _mesh_spans VALUES (?, ?, ?)", [(seq, *dot) for seq, dot in spans])
 
 
+def spans_needed_after(db: sqlite3.Connection, streams: Iterable[str]) -> dict[str, int]:
+    """An event that outlived its span would be put down to a later record, and reach some peer twice."""
+    oldest = [db.execute(f"SELECT min(_seq) FROM {quoted(stream)}").fetchone()[0] for stream in streams]
+    return {SPANS: min(filter(None, oldest)) - 1} if any(oldest) else {}
+
+
 def latest_pages(db: sqlite3.Connection, following: Following, own_name: str, most_bytes: int) -> list[bytes]:
     """Oldest first."""
     pages: list[bytes] = []
     last = db.execute("SELECT max(_seq) FROM _mesh_spans").fetchone()[0] or 0
-    while most_bytes > 0 and (seqs := _seqs_up_to(db, following.streams, last)):
+    count = _EVENTS_ON_FIRST_PAGE
+    while most_bytes > 0 and (seqs := _seqs_up_to(db, following.streams, last, count)):
         pages.append(encode(_page(db, following, own_name, seqs[0], last)))
         last, most_bytes = seqs[0] - 1, most_bytes - len(pages[-1])
+        count = min(_EVENTS_PER_PAGE, 1 + len(seqs) * min(most_bytes, _BYTES_PER_PAGE) // len(pages[-1]))
     return pages[::-1]
 
 
@@ -69,10 +79,10 @@ def spans_of(records: Iterable[Dot], first_seq: int) -> Iterator[tuple[int, Dot]
         yield first_seq - 1, record
 
 
-def _seqs_up_to(db: sqlite3.Connection, streams: Iterable[str], last: int) -> list[int]:
-    query = f"SELECT _seq FROM {{}} WHERE _seq <= ? ORDER BY _seq DESC LIMIT {_EVENTS_PER_PAGE}"
+def _seqs_up_to(db: sqlite3.Connection, streams: Iterable[str], last: int, count: int) -> list[int]:
+    query = f"SELECT _seq FROM {{}} WHERE _seq <= ? ORDER BY _seq DESC LIMIT {count}"
     seqs = (seq for stream in streams for (seq,) in db.execute(query.format(quoted(stream)), (last,)).fetchall())
-    return sorted(seqs)[-_EVENTS_PER_PAGE:]
+    return sorted(seqs)[-count:]
 
 
 def _page(db: sqlite3.Connection, following: Following, own_name: str, first: int, last: int) -> Page:

@@ -80,7 +80,7 @@ class Log:
         self._folding: list[int] = []
         self._ending: list[int] = []
         self._finishing: list[int] = []
-        self._has_written, self._count_change, self._size_change = False, 0, 0
+        self._has_written, self._count_change, self._size_change, self._too_large = False, 0, 0, 0
 
     def number(self, origin: int) -> int:
         each = self._moved.get(origin)
@@ -126,6 +126,9 @@ class Log:
         else:
             each.past.update(pair for pair in record.after.items() if pair[0] not in self.folded)
             self._new_news.add(origin)
+        if len(data) > self._db.getlimit(sqlite3.SQLITE_LIMIT_LENGTH) - RECORD_OVERHEAD:
+            self._too_large += 1  # as if it had been shed: those who lack it get a snapshot
+            return
         self._appended.append((origin, each.number, data))
         self._count_change, self._size_change = self._count_change + 1, self._size_change + len(data) + RECORD_OVERHEAD
 
@@ -155,8 +158,8 @@ class Log:
         return len(self._delete(oldest, (origin, up_to, _RECORDS_PER_TRIM))) == _RECORDS_PER_TRIM
 
     def shed(self, limit: int, on_drop: Callable[[int, int], None]) -> int:
-        """Drop the oldest records beyond the limit, needed or not. Gives how many."""
-        count = 0
+        """Drop the oldest records beyond the limit, needed or not. Gives how many, with those too large to store."""
+        count = self._too_large
         while self.size + self._size_change > limit:
             if not (dropped := self._delete("SELECT rowid FROM _mesh_log ORDER BY rowid LIMIT 4", ())):
                 break

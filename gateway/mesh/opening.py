@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from gateway.core.meta import UNREPLICATED, read_meta, write_meta
 from gateway.core.site import Site
-from gateway.core.triggers import drop_triggers
+from gateway.core.triggers import drop_triggers, unsendable
 from gateway.errors import ConfigError
 from gateway.mesh.draft import Draft
 from gateway.mesh.log import LAST_ORIGIN
@@ -74,8 +74,13 @@ class Opening:
         for part in _in_parts(keys):
             table.draft_changes(part, self._draft, as_new)
             self._seal()
+            table.rows.shrink()
 
     def _adopt(self, table: Table) -> None:
+        for _, is_bad, reason in unsendable(self._db, table.sql_name, "_row"):
+            if self._db.execute(f"SELECT 1 FROM {quoted(table.sql_name)} AS _row WHERE {is_bad}").fetchone():
+                fix = "Mend or delete it with a procedure first."
+                raise ConfigError(f"in one of its rows, {reason}", fix, f"tables.{table.sql_name}.replicate")
         keys, is_entering = table.own_keys(), read_meta(self._db, _ENTERING)
         if keys and "escrow" in table.rules.values() and self._standing.others and not is_entering:
             cause = "it has rows, and the balances of each gateway's copy would be added up"

@@ -20,6 +20,8 @@ ClaimId = tuple[int, int, int]
 Cursors = dict[int, int]
 
 THIS_RECORD: Dot = (0, 0)
+# No row has this life, so cells that are given for it go straight to the row's ghost.
+NO_LIFE: Dot = (0, 1)
 
 
 class Misfit(Exception):

@@ -96,7 +96,8 @@ class Replica:
         self.written += self.log.written
         self.counts["records_written"] += len(self.log.written)
         moved = self.log.committed()
-        for part in (self.state, self.inbox, self.escrow, self.claims, self.upkeep):
+        # Claims last: a rollback must not forget that upkeep has found some to reverse.
+        for part in (self.state, self.inbox, self.escrow, self.upkeep, self.claims):
             part.committed()
         self.talk.committed(moved)
 

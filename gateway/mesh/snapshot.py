@@ -6,7 +6,7 @@ The file is a head and then pages, each with its length before it.
 
 import heapq
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, BinaryIO, TypeVar
@@ -20,7 +20,7 @@ from gateway.mesh.records import FORMAT, Cursors, Dot, Misfit, Shape, encode
 from gateway.mesh.rows import FOLDED, Row, merged
 from gateway.mesh.state import Rows, State, decode_row
 
-_ROWS_PER_PAGE = 1_000
+_ROWS_PER_PAGE, _BYTES_PER_PAGE = 1_000, 2**20
 Page = TypeVar("Page")
 
 
@@ -39,8 +39,7 @@ def write_snapshot(
         file.write(len(data).to_bytes(4) + data)
 
     def write_pages(query: str, *parameters: str) -> None:
-        cursor = db.execute(query, parameters)
-        while page := cursor.fetchmany(_ROWS_PER_PAGE):
+        for page in _paged(db.execute(query, parameters)):
             write(page)
         write([])
 
@@ -57,6 +56,17 @@ def write_snapshot(
         write([])
     finally:
         db.execute("ROLLBACK")
+
+
+def _paged(rows: Iterable[tuple[Any, ...]]) -> Iterator[list[msgspec.Raw]]:
+    page, size = [], 0
+    for row in map(encode, rows):
+        page.append(msgspec.Raw(row))
+        if (size := size + len(row)) >= _BYTES_PER_PAGE or len(page) >= _ROWS_PER_PAGE:
+            yield page
+            page, size = [], 0
+    if page:
+        yield page
 
 
 class Snapshot:

@@ -8,10 +8,11 @@ from typing import Any
 
 import msgspec
 
+from gateway.core.triggers import column_types
 from gateway.core.usersql import UserSql, is_event_fault
-from gateway.core.windows.state import encode_key
+from gateway.mesh.defaults import fixed_defaults
 from gateway.mesh.draft import Draft
-from gateway.mesh.records import THIS_RECORD, Change, Misfit, Shape, encode
+from gateway.mesh.records import NO_LIFE, THIS_RECORD, Change, Misfit, Shape, encode
 from gateway.mesh.rows import (
     LEAVES_GHOST,
     UPDATED,
@@ -30,20 +31,27 @@ from gateway.values import quoted
 
 Key = tuple[Any, ...]
 _KEYS_PER_READ = (64, 8, 1)
-_WORDS_WITH_VALUES = ("NULL", "TRUE", "FALSE", "CURRENT_TIME", "CURRENT_DATE", "CURRENT_TIMESTAMP")
 _decode_key = msgspec.msgpack.Decoder(Key).decode
 
 
 def key_bytes(key: Key) -> bytes:
-    return encode_key(key) if float in map(type, key) else encode(key)
+    """1 and 1.0 are one key."""
+    if float in map(type, key):
+        key = tuple(int(p) if type(p) is float and p.is_integer() and -(2**63) <= p < 2**63 else p for p in key)
+    return encode(key)
+
+
+def _lower(name: str) -> str:
+    """To SQLite, only ASCII letters have two cases."""
+    return name.encode().lower().decode()
 
 
 class Table:
     def __init__(self, sql: UserSql, state: State, name: str, merging: Merging) -> None:
         self._sql, self._db, self._state = sql, sql.db, state
         self.sql_name, self.name, self.merging = name, name.lower(), merging
-        self.rules = {column.lower(): rule for column, rule in merging.rules.items()}
-        self.shape = Shape([key.lower() for key in merging.keys], self.rules)
+        self.rules = {_lower(column): rule for column, rule in merging.rules.items()}
+        self.shape = Shape(list(map(_lower, merging.keys)), self.rules)
         # The keys that local SQL may have written. One of a single column is its bare value.
         self.touched: dict[Any, None] = {}
         self._flags = LEAVES_GHOST * ("escrow" in self.rules.values())
@@ -51,6 +59,9 @@ class Table:
         self._is_this_row = " AND ".join(f"{key} = ?" for key in self._keys)
         self._select = f"SELECT {', '.join([*self._keys, *self._selected()])} FROM {quoted(name)}"
         self._defaults: dict[str, Any] = {}
+        # The columns whose declared default may not be shown; and those in which 1 and 1.0 are different values.
+        self._nulled: list[str] = []
+        self._untyped: set[str] = set()
 
     @property
     def rows(self) -> Rows:
@@ -58,11 +69,9 @@ class Table:
 
     def open(self) -> None:
         self._state.learn(self.name, self.shape)
-        for _, name, _, _, default, _ in self._db.execute(f"PRAGMA table_info({quoted(self.sql_name)})").fetchall():
-            if default is not None:
-                is_bare_word = default.isidentifier() and default.upper() not in _WORDS_WITH_VALUES
-                value = default if is_bare_word else self._db.execute(f"SELECT {default}").fetchone()[0]
-                self._defaults[name.lower()] = value
+        self._defaults = {_lower(name): value for name, value in fixed_defaults(self._db, self.sql_name).items()}
+        self._nulled = [name for name, value in self._defaults.items() if value is None and name in self.rules]
+        self._untyped = {_lower(name) for name, kind in column_types(self._db, self.sql_name).items() if kind == "ANY"}
 
     def take_touched(self) -> list[Key]:
         keys = list(zip(self.touched)) if len(self._keys) == 1 else list(self.touched)
@@ -81,6 +90,7 @@ class Table:
     def draft_changes(self, keys: Sequence[Key], draft: Draft, as_new: bool = False) -> None:
         """Whatever makes the state agree with the table. `as_new` adds the table's rows to those that it has."""
         rows, width, current = self.rows, len(self._keys), self._read(keys)
+        returning = {}
         for key in keys:
             row, found = rows[stored := key_bytes(key)], current.get(key)
             if found is None:
@@ -90,7 +100,13 @@ class Table:
             else:
                 change = self._update(stored, row, found[width:], draft.member)
             if change:
+                if (change.shares or change.ends) and (ghost := self._late_ghost(row, change)):
+                    draft.add(rows, row, ghost)
                 draft.add(rows, row, change)
+            if found is None and row.shares and shown_cells(row, rows.shape.rules) is not None:
+                returning[stored] = row  # it has a balance in a column that this gateway lacks
+        if returning:
+            self.show(returning)
 
     def show(self, rows: Mapping[bytes, Row]) -> None:
         """Make the table agree with these rows' state. Raises Misfit if it cannot hold one."""
@@ -124,13 +140,16 @@ class Table:
         return map(quoted, self.rules)
 
     def _complete(self, values: dict[str, Any]) -> None:
-        """For tables that show other columns than they replicate."""
+        """Make them the columns to write."""
+        for name in self._nulled:
+            values.setdefault(name, None)
 
     def _upsert(self, names: Sequence[str]) -> str:
         columns = [*self._keys, *map(quoted, names)]
         updates = ", ".join(f"{name} = excluded.{name}" for name in map(quoted, self._updated()))
         marks, action = ", ".join("?" * len(columns)), f"UPDATE SET {updates}" if updates else "NOTHING"
-        target = f"{quoted(self.sql_name)} ({', '.join(columns)})"
+        # The alias is for a table that is named `excluded`.
+        target = f"{quoted(self.sql_name)} AS _row ({', '.join(columns)})"
         return f"INSERT OR ABORT INTO {target} VALUES ({marks}) ON CONFLICT DO {action}"
 
     def _updated(self) -> Collection[str]:
@@ -168,6 +187,17 @@ class Table:
             while at + size <= len(values):
                 yield self._db.execute(query, values[at : (at := at + size)])
 
+    def _late_ghost(self, row: Row, change: Change) -> Change | None:
+        """A life from before its table had a balance leaves no ghost by itself, so the row could not return."""
+        if not row.lives or row.lives[0].flags & LEAVES_GHOST or change.life == THIS_RECORD:
+            return None
+        if (row.ghost and not change.ends) or not self.rows.escrows:
+            return None
+        rules = self.rows.shape.rules
+        kept = {name: cell for name, cell in (shown_cells(row, rules) or {}).items() if rules[name] != "counter"}
+        cells = {name: (cell[2], cell[0]) if rules[name] == "lww" else cell for name, cell in kept.items()}
+        return Change(change.key, NO_LIFE, cells, LEAVES_GHOST) if cells else None
+
     def _deletion(self, key: bytes, row: Row, member: int) -> Change | None:
         spent = {
             name: {member: -amount} for name in row.shares if name in self.rules and (amount := balance(row, name))
@@ -196,7 +226,7 @@ class Table:
         for (name, rule), value in zip(self.rules.items(), values, strict=True):
             if rule == "lww":
                 clock, _, old = was.get(name) or (0, 0, self._defaults.get(name))
-                if value != old:
+                if value != old or (name in self._untyped and repr(value) != repr(old)):
                     cells[name] = (value, clock)
             elif rule == "counter":
                 if delta := value - sum(was[name].values()) if name in was else value:
@@ -204,7 +234,9 @@ class Table:
             elif rule == "escrow":
                 if gain := value - balance(row, name):
                     shares[name] = {member: gain}
-            elif value != was.get(name, self._defaults.get(name)):
+            elif value != (old := was.get(name, self._defaults.get(name))) or (
+                name in self._untyped and type(value) is not type(old)
+            ):
                 if name in was and not is_beyond(rule, value, was[name]):
                     return self._insertion(key, row, values, member)  # only deleting the row can have set it back
                 cells[name] = value

@@ -99,7 +99,7 @@ CREATE TABLE _mesh_rows (
 CREATE TABLE _mesh_claims (
   origin INTEGER NOT NULL, number INTEGER NOT NULL, place INTEGER NOT NULL, stream TEXT NOT NULL, id TEXT NOT NULL,
   member INTEGER NOT NULL, handicap INTEGER NOT NULL, clock INTEGER NOT NULL, undo BLOB NOT NULL,
-  is_lost INTEGER NOT NULL, PRIMARY KEY (origin, number, place)
+  has_gap INTEGER NOT NULL, is_lost INTEGER NOT NULL, PRIMARY KEY (origin, number, place)
 ) STRICT, WITHOUT ROWID;
 CREATE INDEX _mesh_claims_by_id ON _mesh_claims (id);
 CREATE INDEX _mesh_lost_claims ON _mesh_claims (member) WHERE is_lost;

@@ -1,3 +1,5 @@
+import io
+
 import pytest
 
 from gateway.errors import ConfigError
@@ -180,6 +182,24 @@ def test_a_restored_gateway_that_decides_an_old_event_again_is_reversed(mesh):
     world.heal()
     assert everywhere(world, "SELECT balance, uses FROM cards") == [(50, 1)]
     assert b.published[-1][1]["reason"] == "reversed"
+
+
+def test_an_id_older_than_a_snapshots_history_is_reversed_by_a_member_that_remembers_it(mesh):
+    world, a, b, c = mesh('peers = { history_size = "1B", log_size = "1kB" }\n' + CONFIG, 3)
+    pay(a, 0, -50)
+    a.submit([("payments", event(id)) for id in range(1, 600)])
+    a.step()
+    world.settle()
+    b.lose_database(), c.lose_database()
+    world.settle()
+    world.split(a)
+    assert pay(b, 0, -50)["pay"][0]["ok"]
+    world.run(1)
+    c.replica.write_snapshot(c.db, file := io.BytesIO())
+    a.take("snapshot", file)
+    a.step()
+    world.heal()
+    assert everywhere(world, "SELECT balance, uses FROM cards") == [(50, 600)]
 
 
 def test_an_id_may_be_used_again_once_forgotten_even_while_a_peer_is_away(mesh):
