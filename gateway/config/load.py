@@ -9,6 +9,7 @@ from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
@@ -130,13 +131,17 @@ def _types_at(location: Sequence[str | int]) -> list[Any]:
             kinds = [_SOURCE_KINDS[str(key)]]
             continue
         inner = [get_args(kind)[-1] for kind in kinds if get_origin(kind) in (list, dict)]
-        inner += [kind.model_fields[key].annotation for kind in kinds if key in _keys_of([kind])]
+        inner += [_fields_of(kind)[str(key)].annotation for kind in kinds if key in _fields_of(kind)]
         kinds = [option for kind in inner for option in _alternatives(kind)]
     return kinds
 
 
 def _keys_of(kinds: list[Any]) -> list[str]:
-    return [key for kind in kinds if _is_section(kind) for key in kind.model_fields]
+    return [key for kind in kinds for key in _fields_of(kind)]
+
+
+def _fields_of(kind: Any) -> dict[str, FieldInfo]:
+    return {field.alias or name: field for name, field in kind.model_fields.items()} if _is_section(kind) else {}
 
 
 def _explain(errors: list[ErrorDetails], overrides: dict[Location, str]) -> ConfigError:

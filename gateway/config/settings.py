@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import Field, PrivateAttr
 
 from gateway.config.dataflow import Pipeline, Table
+from gateway.config.drains import Disk, Drain
 from gateway.config.models import Model
 from gateway.config.network import Http, Mqtt, MqttSource
 from gateway.config.peers import Peers
@@ -22,6 +23,7 @@ class Limits(Section):
     events_per_message: Count = 10_000
     births_size: Bytes = default("64MiB")
     rejects_size: Bytes = default("256MiB")
+    set_aside_size: Bytes = default("16MiB")
     held_size: Bytes = default("1GiB")
     alarms: Count = 100_000
     conflicts: Count = 10_000
@@ -41,12 +43,14 @@ class Settings(Section):
     mqtt: Mqtt = Field(default_factory=Mqtt)
     http: Http = Field(default_factory=Http)
     peers: Peers = Field(default_factory=Peers)
+    disk: Disk = Field(default_factory=Disk)
     limits: Limits = Field(default_factory=Limits)
     sources: dict[Name, Annotated[AnySource, Field(discriminator="kind")]] = Field(default_factory=dict)
     streams: dict[Name, Stream] = Field(default_factory=dict)
     tables: dict[Name, Table] = Field(default_factory=dict)
     models: dict[Name, Model] = Field(default_factory=dict)
     pipelines: dict[Name, Pipeline] = Field(default_factory=dict)
+    drains: dict[Name, Drain] = Field(default_factory=dict)
 
     _file: Path = PrivateAttr(Path("gateway.toml"))
 

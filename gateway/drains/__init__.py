@@ -1,0 +1,1 @@
+"""Cold data, on its way upstream."""
