@@ -7,7 +7,8 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
 FIRMWARE_PACKAGES := arduino-core-avr avr-libc gcc gcc-arm-none-eabi gcc-avr libc6-dev libelf-dev \
   libnewlib-arm-none-eabi libsimavr-dev qemu-system-arm util-linux
-TEST_PACKAGES := $(FIRMWARE_PACKAGES) cmake git libfaketime libmodbus-dev mosquitto mosquitto-clients nats-server
+TEST_PACKAGES := $(FIRMWARE_PACKAGES) cmake git libfaketime libmodbus-dev mosquitto mosquitto-clients nats-server \
+  postgresql
 DISK_PACKAGES := e2fsprogs gcc libc6-dev mount util-linux
 MESH_PACKAGES := iproute2 nats-server nftables
 
@@ -17,10 +18,16 @@ FIRMWARE_RIGS := $(filter firmware noise,$(or $(RIG),firmware))
 MESH_RIGS := $(filter mesh,$(or $(RIG),mesh))
 
 # Debian starts a NATS service, which no gateway uses. It is turned off only if it was installed here.
+# It would also make and start a PostgreSQL cluster, but for this file, which is there only during the installation.
+NO_CLUSTER := /etc/postgresql-common/createcluster.d/edge-gateway.conf
 define install_packages
 	@missing=""; for package in $(1); do \
 	  dpkg-query --show --showformat='$${Status}' $$package 2>/dev/null | grep -q ' installed' || missing="$$missing $$package"; \
 	done; \
+	case "$$missing" in *postgresql*) \
+	  trap '$(AS_ROOT) rm -f $(NO_CLUSTER)' EXIT; \
+	  echo 'create_main_cluster = false' | $(AS_ROOT) install -D -m 644 /dev/stdin $(NO_CLUSTER);; \
+	esac; \
 	[ -z "$$missing" ] || { echo "Installing$$missing"; $(AS_ROOT) apt-get update -qq && \
 	  $(AS_ROOT) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $$missing; } || exit; \
 	case "$$missing" in *nats-server*) \

@@ -1,7 +1,6 @@
 """An HTTP source: each body that a poll fetches is a message for every stream of the source."""
 
 import asyncio
-import base64
 import logging
 import os
 import ssl
@@ -10,11 +9,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 from http import HTTPStatus
-from pathlib import Path
 from typing import Any
 
 import aiohttp
-from pydantic import SecretStr
 from yarl import URL
 
 from gateway import __version__
@@ -23,6 +20,7 @@ from gateway.core.log import NOT_WHOLE, Origin
 from gateway.core.router import Router
 from gateway.core.site import Site
 from gateway.errors import ConfigError
+from gateway.logins import login_headers
 from gateway.sources.polling import FAILURES_BEFORE_ALARM, PolledSource, Rhythm
 from gateway.times import SECOND
 from gateway.tls import client_context
@@ -49,29 +47,7 @@ class Login:
         self.headers = self.read_headers()
 
     def read_headers(self) -> dict[str, str]:
-        config = self._config
-        headers = {name: value.get_secret_value() for name, value in config.headers.items()}
-        if config.username is not None:
-            pair = f"{config.username}:{self._secret('password', config.password, config.password_file)}"
-            headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
-        elif config.token is not None or config.token_file:
-            token = self._secret("token", config.token, config.token_file).strip()
-            if not token or not token.isprintable():
-                key = "token_file" if config.token_file else "token"
-                raise ConfigError("a token is one line of text", key=f"{self._key}.{key}")
-            headers["Authorization"] = f"Bearer {token}"
-        return headers
-
-    def _secret(self, key: str, written: SecretStr | None, file: Path | None) -> str:
-        if file is None:
-            return written.get_secret_value() if written else ""
-        try:
-            return file.read_text(encoding="utf-8-sig").rstrip("\r\n")
-        except OSError as error:
-            cause, fix = f"cannot read {file}: {error.strerror}", "Paths are relative to this file."
-        except UnicodeDecodeError:
-            cause, fix = f"{file} is not UTF-8 text", ""
-        raise ConfigError(cause, fix, f"{self._key}.{key}_file")
+        return login_headers(self._key, self._config)
 
 
 class HttpSource(PolledSource):
