@@ -31,6 +31,24 @@ _PEER_GAUGES = {
     "is_frozen": ("frozen", "1 while the peer may spend no escrow."),
 }
 
+_DISK_GAUGES = {
+    "used_bytes": "What counts against the budget.",
+    "budget_bytes": "disk.budget, or else all that the filesystem can give.",
+    "free_bytes": "Free on the filesystem.",
+}
+_Family = type[CounterMetricFamily | GaugeMetricFamily]
+_DRAIN_METRICS: dict[str, tuple[_Family, str, str]] = {
+    "failing_seconds": (GaugeMetricFamily, "failing_seconds", "How long it has been unable to deliver."),
+    "failures": (CounterMetricFamily, "failures", "Attempts that failed."),
+    "bytes_sent": (CounterMetricFamily, "sent_bytes", "Sent upstream, with retries."),
+}
+_FEED_METRICS: dict[str, tuple[_Family, str]] = {
+    "waiting": (GaugeMetricFamily, "Not yet upstream."),
+    "delivered": (CounterMetricFamily, "Taken by upstream."),
+    "set_aside": (GaugeMetricFamily, "Refused by upstream, and not delivered since."),
+    "dropped": (CounterMetricFamily, "Deleted undelivered, to stay within the budget."),
+}
+
 
 @dataclass
 class _Report(Collector):
@@ -50,9 +68,38 @@ class _Report(Collector):
                 drift.add_metric([name, column], index)
             refusals.add_metric([name], model["refusals"])
         yield from (info, drift, refusals)
+        yield from _of_storage(self.status)
+        yield from _of_drains(self.status["drains"])
         if site := self.status.get("peers"):
             yield from _of_site(site)
             yield from _of_peers(site["members"])
+
+
+def _of_storage(status: dict[str, Any]) -> Iterator[Metric]:
+    disk = status["disk"]
+    yield GaugeMetricFamily("gateway_database_bytes", "The size of the database's file.", status["database_bytes"])
+    yield GaugeMetricFamily("gateway_wal_bytes", "The size of its write-ahead log.", status["wal_bytes"])
+    for key, meaning in _DISK_GAUGES.items():
+        yield GaugeMetricFamily(f"gateway_disk_{key}", meaning, disk[key])
+    yield GaugeMetricFamily("gateway_stalled", "1 while nothing is acknowledged.", bool(status["stalled"]))
+    deleted = CounterMetricFamily("gateway_rows_deleted_early", "To stay within the budget.", labels=["table"])
+    for table, count in disk["deleted_early"].items():
+        deleted.add_metric([table], count)
+    yield deleted
+
+
+def _of_drains(drains: dict[str, dict[str, Any]]) -> Iterator[Metric]:
+    for key, (family, name, meaning) in _DRAIN_METRICS.items():
+        metric = family(f"gateway_drain_{name}", meaning, labels=["drain"])
+        for drain, each in drains.items():
+            metric.add_metric([drain], each[key] or 0)
+        yield metric
+    for key, (family, meaning) in _FEED_METRICS.items():
+        metric = family(f"gateway_drain_{key}_rows", meaning, labels=["drain", "from"])
+        for drain, each in drains.items():
+            for source, counts in each["from"].items():
+                metric.add_metric([drain, source], counts[key])
+        yield metric
 
 
 def _of_site(site: dict[str, Any]) -> Iterator[Metric]:

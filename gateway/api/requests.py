@@ -16,8 +16,10 @@ WAITING_BYTES = 32 * 2**20
 class Requests:
     """A `Port`."""
 
-    def __init__(self, wake: Callable[[], None]) -> None:
-        self._wake = wake
+    def __init__(self, wake: Callable[[], None], why_not: Callable[[], str | None]) -> None:
+        self._wake, self._why_not = wake, why_not
+        # Events that were turned away for want of room.
+        self.refused = 0
         self._waiting: list[tuple[Origin, Sequence[bytes], asyncio.Future[list[Answer | str]]]] = []
         self._events = self._bytes = 0
         self._deciding: list[tuple[range, asyncio.Future[list[Answer | str]]]] = []
@@ -39,6 +41,11 @@ class Requests:
 
     def collect(self, events: list[Event], now: Instant, tick: bool) -> None:
         for origin, payloads, answers in self._waiting:
+            if not now.has_room:
+                self.refused += len(payloads)
+                if not answers.done():
+                    answers.set_exception(Unavailable(f"no event is taken now: {self._why_not()}"))
+                continue
             self._deciding.append((range(len(events), len(events) + len(payloads)), answers))
             events += [(origin, payload) for payload in payloads]
         self._waiting, self._events, self._bytes = [], 0, 0

@@ -9,6 +9,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from gateway.api.drains import DrainRoutes
 from gateway.api.models import ModelRoutes
 from gateway.api.operations import OperationRoutes
 from gateway.api.peers import PeerRoutes
@@ -36,7 +37,7 @@ class HttpServer:
         runner: Runner,
         token: str,
         requests: Requests,
-        routes: Sequence[OperationRoutes | ModelRoutes | PeerRoutes],
+        routes: Sequence[OperationRoutes | ModelRoutes | PeerRoutes | DrainRoutes],
         status: Callable[[], dict[str, Any]],
     ) -> None:
         self._batches, self._requests, self._status = runner, requests, status
@@ -91,7 +92,7 @@ class HttpServer:
             return error_reply(400 if isinstance(error, ConfigError) else 422, str(error))
 
     async def _health(self, request: web.Request) -> web.Response:
-        stalled = self._batches.stalled
+        stalled = self._batches.why_unacknowledged
         return json_reply({"status": "stalled", "reason": stalled}, 503) if stalled else json_reply({"status": "ok"})
 
     async def _report(self, request: web.Request) -> web.Response:

@@ -88,5 +88,5 @@ class Clock:
             yield Chunk([], self.now)
 
     def _next_tick(self) -> float:
-        wall, age = self.now
+        wall, age, _ = self.now
         return min([wall + every - age % every for every in self._timers] + self._deadlines[:1], default=math.inf)

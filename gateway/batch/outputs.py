@@ -71,7 +71,7 @@ def _rows_of(site: Site, name: str) -> tuple[Columns, str, bool]:
     if name in site.tables:
         return site.catalog[name], "", False
     if name in ("alarms", "rejects", "_late"):
-        return BUILT_IN[name], "_seq", name == "rejects"
+        return {n: kind for n, kind in BUILT_IN[name].items() if n not in ("_peer", "_id")}, "_seq", name == "rejects"
     known = [*site.pipelines, *site.streams, *site.tables, "alarms", "rejects", "_late"]
     raise ConfigError(f"there is no pipeline, table or stream `{name}`", suggest(name, known))
 

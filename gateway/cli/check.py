@@ -15,6 +15,7 @@ from gateway.core.schedule import Schedule
 from gateway.core.schema import check_schema
 from gateway.core.site import Site
 from gateway.core.usersql import UserSql
+from gateway.drains.orders import check_drains
 from gateway.errors import located
 from gateway.lifecycle.fetching.catalog import check_fetching
 from gateway.sources.catalog import check_source
@@ -32,6 +33,7 @@ def run_check(settings: Settings, as_json: bool) -> None:
             check_source(name, site)
         for name in settings.models:
             check_fetching(name, settings)
+        check_drains(settings)
     with inspecting(settings.database) as db:
         if db:
             check_schema(db, site)
@@ -83,6 +85,8 @@ def _describe(site: Site) -> Iterator[dict[str, Any]]:
             "shared_tables": sorted({table for step in in_turn for table in schedule.shared.get(step, ())}),
             "adds_at_every_gateway": summed_tables(pipeline, site.merging) if _is_timed(name, site) else [],
         }
+    for name, drain in site.settings.drains.items():
+        yield {"kind": "drain", "name": name, "from": drain.sources, "url": drain.shown_url}
 
 
 def _is_timed(name: str, site: Site) -> bool:
@@ -108,6 +112,8 @@ def _replication(report: dict[str, Any]) -> Iterator[str]:
 
 
 def _summary(report: dict[str, Any]) -> str:
+    if report["kind"] == "drain":
+        return f"from {', '.join(report['from'])}, to {report['url']}"
     columns = f"{len(report['columns'])} column{'s' * (len(report['columns']) != 1)}"
     if report["kind"] == "stream":
         where = " on ".join(filter(None, [report["topic"], report["source"] and f"source {report['source']}"]))

@@ -28,7 +28,7 @@ _LOG_SHOWN = 2_000
 
 
 def stop_as_on_ctrl_c() -> None:
-    for stop_signal in (signal.SIGTERM, signal.SIGHUP):
+    for stop_signal in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop_signal, signal.default_int_handler)
 
 

@@ -10,7 +10,9 @@ import typer
 
 from gateway import __version__
 from gateway.cli import operations
+from gateway.cli.backup import backup, restore
 from gateway.cli.batch import batch
+from gateway.cli.drain import drain
 from gateway.cli.model import model
 from gateway.cli.options import AsJson, ConfigFile
 from gateway.cli.peer import peer
@@ -99,10 +101,15 @@ def run(config: ConfigFile = None) -> None:
     from gateway.config.load import load_settings
     from gateway.core.site import Site
     from gateway.daemon.logs import start_logging
-    from gateway.daemon.service import serve
+    from gateway.daemon.start import serve
+    from gateway.store.damage import Damaged
 
     start_logging()
-    serve(Site(load_settings(config)))
+    try:
+        serve(Site(load_settings(config)))
+    except Damaged as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(3)  # so that a service manager can tell that a restart would not help
 
 
 @app.command()
@@ -179,6 +186,8 @@ def load(
 
 
 app.command()(batch)
+app.command()(backup)
+app.command()(restore)
 app.command()(operations.reload)
 app.add_typer(table, name="table")
 app.add_typer(operations.stream, name="stream")
@@ -186,6 +195,7 @@ app.add_typer(operations.rejects, name="rejects")
 app.add_typer(operations.alarms, name="alarms")
 app.add_typer(model, name="model")
 app.add_typer(peer, name="peer")
+app.add_typer(drain, name="drain")
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 from datetime import timedelta
 from typing import Any
 
-from gateway.cli import peer_list
+from gateway.cli import drain, peer_list
 from gateway.cli.client import call
 from gateway.cli.model_list import in_a_line
 from gateway.cli.output import Table, as_cell, print_json
@@ -18,7 +18,7 @@ def run_status(settings: Settings, as_json: bool) -> None:
     else:
         _print_for_people(status)
     if status["stalled"]:
-        raise GatewayError(f"the gateway cannot commit, so it acknowledges nothing: {status['stalled']}")
+        raise GatewayError(f"the gateway acknowledges nothing: {status['stalled']}")
 
 
 def _print_for_people(status: dict[str, Any]) -> None:
@@ -26,7 +26,8 @@ def _print_for_people(status: dict[str, Any]) -> None:
     print(f"edge-gateway {status['version']}, process {status['pid']}, up {uptime}. Counts are since it started.")
     sizes = f"{status['database_bytes'] / 2**20:,.1f} MiB, write-ahead log {status['wal_bytes'] / 2**20:,.1f} MiB"
     print(f"database  {sizes}, {status['commits']:,} commits")
-    print(f"http      {status['http']['url']}")
+    print(f"disk      {_disk(status['disk'])}")
+    print(f"http      {status['http']['url']}{_counts(status['http'], always='')}")
     if mqtt := status["mqtt"]:
         print(f"mqtt      {mqtt['url']}{_counts(mqtt, always='connections')}")
     for name, source in status["sources"].items():
@@ -41,6 +42,8 @@ def _print_for_people(status: dict[str, Any]) -> None:
             print(f"site      {peer_list.unconfigured(site)}")
         for name, member in site["members"].items():
             print(f"peer      {peer_list.member_in_a_line(name, member)}")
+    for name, each in status["drains"].items():
+        print(f"drain     {drain.in_a_line(name, each)}")
     if status["open_alarms"]:
         print(f"alarms    {status['open_alarms']:,} open")
     for section in ("streams", "pipelines"):
@@ -48,6 +51,13 @@ def _print_for_people(status: dict[str, Any]) -> None:
             print()
             columns = [section[:-1], *(name.replace("_", " ") for name in next(iter(rows.values())))]
             Table(columns).print([[name, *counts.values()] for name, counts in rows.items()])
+
+
+def _disk(disk: dict[str, Any]) -> str:
+    line = f"{disk['used_bytes'] / 2**20:,.0f} of {disk['budget_bytes'] / 2**20:,.0f} MiB"
+    line += f", {disk['state'].upper()} ({disk['problem']})" if disk["problem"] else ""
+    deleted = sum(disk["deleted_early"].values())
+    return line + f", rows deleted early: {deleted:,}" * bool(deleted)
 
 
 def _counts(report: dict[str, Any], always: str) -> str:

@@ -23,7 +23,7 @@ class Limits(Section):
     events_per_message: Count = 10_000
     births_size: Bytes = default("64MiB")
     rejects_size: Bytes = default("256MiB")
-    set_aside_size: Bytes = default("16MiB")
+    set_aside_size: Bytes = default("64MiB")
     held_size: Bytes = default("1GiB")
     alarms: Count = 100_000
     conflicts: Count = 10_000

@@ -9,6 +9,7 @@ from gateway.core.answers import HELD, Answer, Answers
 from gateway.core.assembly import arrivals, assemble
 from gateway.core.attempts import Attempts, Frames
 from gateway.core.crashes import Crashes
+from gateway.core.feeds import Feeds
 from gateway.core.following import Following
 from gateway.core.frame import Frame
 from gateway.core.ids import Ids, ids_table
@@ -18,7 +19,8 @@ from gateway.core.meta import read_meta, write_meta
 from gateway.core.replication import Again, Parts, Replicate
 from gateway.core.retention import Rejects, Retention
 from gateway.core.schedule import Schedule
-from gateway.core.schema import apply_schema, read_catalog
+from gateway.core.schema import apply_schema
+from gateway.core.shedding import Excess, Shedding
 from gateway.core.site import Site
 from gateway.core.steps.alarm import Alarm, retire_other_alarms
 from gateway.core.steps.machines import Group, Pattern
@@ -31,7 +33,6 @@ from gateway.core.windows.registry import Windows
 from gateway.core.windows.state import Window, WindowLimits
 from gateway.errors import EventError
 from gateway.times import SECOND
-from gateway.values import quoted
 
 # An idle gateway writes its age down this often, and otherwise leaves the disk alone.
 _AGE_SAVED_EVERY = 600 * SECOND
@@ -59,6 +60,10 @@ class Engine:
         self.holding: dict[str, int] = {}
         # Off for files, in which a key is never idle, and all rows are kept.
         self.is_live = True
+        # Set while the disk's budget wants rows to go early.
+        self.excess: Excess | None = None
+        self._full_since = self.last_seq = 0
+        self._feeds = Feeds(site, db)
         limits = site.settings.limits
         self._sql = UserSql(db, monotonic, limits.statement_time / SECOND)
         self._ids = {name: Ids(db, stream) for name, stream in site.streams.items() if stream.config.id}
@@ -78,17 +83,15 @@ class Engine:
         self._open(steps, crashes)
 
         self._intake = Intake(site, db)
-        self._retention = Retention(db, self._keeps())
+        self._retention = Retention(db, self._keeps(), self._feeds.change_logs)
         self.rejects = Rejects(db, limits.rejects_size, limits.event_size)
-        logs = [name for name, entry in read_catalog(db).items() if entry.kind == "stream"]
-        newest = [db.execute(f"SELECT max(_seq) FROM {quoted(table)}").fetchone()[0] for table in logs]
-        self.last_seq: int = max(seq or 0 for seq in [read_meta(db, "seq"), *newest])
         self._taken_seq = self.last_seq
         self._schedule = Schedule(steps, event_by_event)
 
     def take_connection(self) -> None:
         """Needed only if another engine was made on the same connection meanwhile, and given up."""
         self._sql.install()
+        self._feeds.install()
         if self._replication:
             self._replication.rolled_back()
             self._replication.install()
@@ -119,6 +122,7 @@ class Engine:
 
         `is_end` closes what is open. Repeat it, with no events, while there are chores.
         """
+        self._stop_timers_while_full(now)
         return self._begin(messages, tick, lambda: Effects(now, (), 0, is_end, closes_windows=self.is_live or is_end))
 
     def begin_aside(self, now: Instant) -> Effects:
@@ -200,17 +204,29 @@ class Engine:
             self.save_age(now.age)  # or a crash would set the age back, and timers would wait for it to catch up
         # The streams' last rows tell a restart where the numbering stands, unless those rows go or never came.
         has_gaps = effects.repeats or effects.rejects or effects.held or has_time_outs or rows > len(effects.events)
-        if has_gaps or self._retention.expired:
+        is_deleting = self._tidy(rows, bool(has_gaps), effects)
+        self.has_chores = is_deleting or self._has_time_outs_left
+        return effects
+
+    def _tidy(self, rows: int, has_gaps: bool, effects: Effects) -> bool:
+        """Save windows, and delete what may go. Says whether more is due."""
+        retention, last = self._retention, self.last_seq
+        shedding = self.excess and Shedding(self.db, retention.tables, self.excess, last, rows)
+        going = retention.expired
+        if shedding:
+            going = going | {table: max(horizon, going.get(table, 0)) for table, horizon in shedding.horizons.items()}
+        if has_gaps or going:
             write_meta(self.db, "seq", self._taken_seq)
-        expired = self._retention.expired
-        needed_after = self._windows.save(self._taken_seq, now.age, rows, expired)
+        needed_after = self._windows.save(self._taken_seq, effects.now.age, rows, going)
         if self._replication:
             # This transaction's rows have yet to be copied for peers, even if `keep` is 0.
-            last, wanted = self.last_seq, self._replication.needed_after(expired.keys())
-            needed_after = {t: min(needed_after.get(t, last), wanted.get(t, last), last) for t in expired}
-        is_pruning = bool(expired) and self._retention.prune(rows, needed_after)
-        self.has_chores = is_pruning or self._has_time_outs_left
-        return effects
+            wanted, of_events = self._replication.needed_after(going.keys()), going.keys() - self._feeds.change_logs
+            needed_after = {t: min(needed_after.get(t, last), wanted.get(t, last), last) for t in of_events}
+        if shedding:
+            shedding.delete(needed_after, effects)
+            for table in shedding.horizons:
+                retention.note_pruned(table)
+        return retention.prune(rows, needed_after) or bool(shedding and shedding.has_rows_to_delete)
 
     def _open(self, steps: Sequence[Step], crashes: Crashes) -> None:
         """Bring the database in line with the site, and memory with the database: all or nothing."""
@@ -219,6 +235,8 @@ class Engine:
         self._windows = Windows(self.db, limits, self.saved_age)
         procedures = [each.procedure for each in site.pipelines.values() if isinstance(each.procedure, PythonProcedure)]
         with apply_schema(self.db, site, self._ids):
+            self.last_seq = self._feeds.begin_run()
+            self._feeds.open()
             retire_other_alarms(self.db, site.alarms)
             for step in steps:
                 if isinstance(step, Select | Group | Pattern):
@@ -245,9 +263,18 @@ class Engine:
             first, self._taken_seq = self._taken_seq + 1, effects.first_seq - 1 + len(effects.events)
             attempts.run(self._attempt, frames, first, self._taken_seq + 1, effects)
 
+    def _stop_timers_while_full(self, now: Instant) -> None:
+        """A device that is held back is not silent."""
+        if not now.has_room:
+            self._full_since = self._full_since or now.age
+        elif self._full_since:
+            for step in self._timed:
+                step.postpone(now.age - self._full_since)
+            self._full_since = 0
+
     def _time_out(self, attempts: Attempts, effects: Effects) -> None:
         self._has_time_outs_left = False
-        for step in self._timed:
+        for step in self._timed if effects.now.has_room else ():
             if self.holding.keys() & self._streams_of(step) or not (due := step.due(effects)):
                 continue
             keys, first = due[:_TIME_OUTS_PER_BATCH], self._taken_seq + 1
@@ -283,7 +310,7 @@ class Engine:
                     answers.publish_again(effects.repeats[seq], seq, effects)
 
     def _tick(self, age: int) -> None:
-        self._retention.tick(age, self._taken_seq)
+        self._retention.tick(age, self._taken_seq, self._feeds.tick(self._taken_seq))
         if age - self.saved_age >= _AGE_SAVED_EVERY:
             self.save_age(age)
         self._windows.sweep(age)

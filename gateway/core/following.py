@@ -49,8 +49,8 @@ class Copies(msgspec.Struct, array_like=True):
 
 
 class Arrival(NamedTuple):
-    # None for events that this gateway itself decided, before its database was lost.
-    peer: str | None
+    # It is this gateway's own name for events that it decided before its database was lost.
+    peer: str
     copies: Copies
     # The events to take, by their places, each with its id if it has one.
     ids: dict[int, str | None]

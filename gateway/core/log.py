@@ -45,6 +45,8 @@ class Instant(NamedTuple):
 
     wall: int
     age: int
+    # Without room on the disk, ports bring no events, and peers' records wait.
+    has_room: bool = True
 
 
 class Message(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):

@@ -1,31 +1,38 @@
-"""Deleting what has outlived its `keep`, a little with each commit.
+"""Deleting what has outlived its `keep` and been drained, a little with each commit.
 
 Age is the gateway's running time, not the wall clock, so a clock that jumps deletes nothing early.
 """
 
 import sqlite3
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
 from gateway.core.log import Effects
 from gateway.core.meta import pruned_mark, read_meta, write_meta
 from gateway.times import SECOND
-from gateway.values import quoted
+from gateway.values import INT_MAX, quoted
 
-_ROWS_PER_IDLE_PASS = 2_000
+# Beyond twice the batch's events, a pass deletes up to this many rows of a table; fewer if they prove large.
+_ROWS_PER_IDLE_PASS, _ROWS_PER_BUSY_PASS, _ROWS_AT_FIRST = 2_000, 32, 4
+_PAGES_PER_PASS = 256
 REJECT_OVERHEAD = 200
 
 
 class Retention:
-    def __init__(self, db: sqlite3.Connection, keeps: Mapping[str, int]) -> None:
-        self._db, self._keeps = db, keeps
+    def __init__(self, db: sqlite3.Connection, keeps: Mapping[str, int], change_logs: Collection[str]) -> None:
+        self._db, self._keeps, self._change_logs = db, keeps, change_logs
         self._mark_every = min(60 * SECOND, min(keeps.values(), default=0) // 100)
         # For each table that has rows to lose, the last `_seq` among them.
         self.expired: dict[str, int] = {}
+        self._rows_per_pass: dict[str, int] = {}
 
-    def tick(self, age: int, last_seq: int) -> None:
-        """Note how far the log has come at this age, and work out what has expired."""
+    @property
+    def tables(self) -> list[str]:
+        return [*self._keeps, *self._change_logs]
+
+    def tick(self, age: int, last_seq: int, drained: Mapping[str, int]) -> None:
+        """Note how far the log has come at this age, and work out what has expired and is upstream."""
         newest = "SELECT age, seq FROM _marks ORDER BY age DESC LIMIT 1"
         marked_age, marked_seq = self._db.execute(newest).fetchone() or (0, 0)
         if last_seq > marked_seq and age > marked_age + self._mark_every:
@@ -34,24 +41,37 @@ class Retention:
             self._db.execute(
                 "DELETE FROM _marks WHERE age < (SELECT max(age) FROM _marks WHERE age <= ?)", (age - longest,)
             )
-        for table, keep in self._keeps.items():
-            mark = "SELECT seq FROM _marks WHERE age <= ? ORDER BY age DESC LIMIT 1"
-            horizon = (self._db.execute(mark, (age - keep,)).fetchone() or (0,))[0]
+        mark = "SELECT seq FROM _marks WHERE age <= ? ORDER BY age DESC LIMIT 1"
+        horizons = {t: (self._db.execute(mark, (age - keep,)).fetchone() or (0,))[0] for t, keep in self._keeps.items()}
+        for table in self.tables:
+            horizon = min(horizons.get(table, INT_MAX), drained.get(table, INT_MAX))
             if self._db.execute(f"SELECT 1 FROM {quoted(table)} WHERE _seq <= ? LIMIT 1", (horizon,)).fetchone():
                 self.expired[table] = horizon
-                if not read_meta(self._db, pruned_mark(table)):
-                    write_meta(self._db, pruned_mark(table), 1)
+                self.note_pruned(table)
+
+    def note_pruned(self, table: str) -> None:
+        if not read_meta(self._db, pruned_mark(table)):
+            write_meta(self._db, pruned_mark(table), 1)
 
     def prune(self, events: int, needed_after: Mapping[str, int]) -> bool:
         """Delete faster than events arrive, but nothing that a window still needs. Says whether more is due."""
-        quota = 2 * events + 32 if events else _ROWS_PER_IDLE_PASS
         for table, horizon in list(self.expired.items()):
             allowed = min(horizon, needed_after.get(table, horizon))
+            most = self._rows_per_pass.get(table, _ROWS_AT_FIRST)
+            quota = 2 * events + min(most, _ROWS_PER_BUSY_PASS) if events else most
             oldest = f"SELECT _seq FROM {quoted(table)} WHERE _seq <= ? ORDER BY _seq LIMIT ?"
             deletion = f"DELETE FROM {quoted(table)} WHERE _seq <= (SELECT max(_seq) FROM ({oldest}))"
-            if self._db.execute(deletion, (allowed, quota)).rowcount < quota and allowed == horizon:
+            free_pages = self._free_pages()
+            deleted = self._db.execute(deletion, (allowed, quota)).rowcount
+            if deleted:
+                fitting = deleted * _PAGES_PER_PASS // max(1, self._free_pages() - free_pages)
+                self._rows_per_pass[table] = max(1, min(fitting, 4 * most, _ROWS_PER_IDLE_PASS))
+            if deleted < quota and allowed == horizon:
                 del self.expired[table]
         return bool(self.expired)
+
+    def _free_pages(self) -> int:
+        return int(self._db.execute("PRAGMA freelist_count").fetchone()[0])
 
 
 class Rejects:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from gateway.config import streams
 from gateway.config.settings import Settings
+from gateway.core.drained import FeedPlan, check_places, plan_feeds
 from gateway.core.pipeline import Pipeline, Stages
 from gateway.core.replicated import check_adds_once, check_closes_alike, check_table_name, check_wait
 from gateway.core.steps.alarm import BUILT_IN_ALARMS, AlarmPlan
@@ -38,6 +39,7 @@ class Site:
         self.merging: dict[str, Merging] = {}
         # In the order in which they run.
         self.pipelines: dict[str, Pipeline] = {}
+        self.feeds: list[FeedPlan] = []
         self._logs: dict[str, Log] = {}
         self._sandbox = Sandbox()
         self.catalog = self._sandbox.catalog
@@ -92,6 +94,9 @@ class Site:
         for each in self.streams.values():
             self._check_readable(each)
             check_wait(each, self.downstream(each.name), self.merging)
+        for name, drain in settings.drains.items():
+            self.feeds += plan_feeds(name, drain, self.pipelines, self._sandbox)
+        check_places(self.feeds, settings.drains)
         for name, model in settings.models.items():
             users = list(self.models[name].offered)
             if model.retrain and (model.retrain.pipeline not in users if model.retrain.pipeline else len(users) != 1):

@@ -4,8 +4,12 @@ from gateway.decode.stream import Stream
 from gateway.values import SQL_TYPES, Columns, quoted
 
 PIPELINE_COLUMNS: Columns = {"_seq": "int", "_time": "time"}
-# The name of the gateway that decided a row, unless that was this one.
+# The name of the gateway that decided a row, if the row came from a peer.
 PEER_COLUMN = "_peer"
+ALARMS = "alarms"
+CHANGES_PREFIX, OLD_PREFIX = "_changes_", "_old_"
+_STATE: Columns = {"state": "text"}
+_OPERATION: Columns = {"_op": "text"}
 BUILT_IN: dict[str, Columns] = {
     "rejects": PIPELINE_COLUMNS | {"stream": "text", "topic": "text", "reason": "text", "payload": "any"},
     "alarms": {
@@ -31,6 +35,7 @@ BUILT_IN: dict[str, Columns] = {
         "gateway": "text",
     },
     "_late": PIPELINE_COLUMNS | {"pipeline": "text", "key": "text", "reason": "text"},
+    "_set_aside": {"id": "int", "_time": "time", "drain": "text", "source": "text", "row_id": "text", "reason": "text"},
     "_held": {"id": "int", "stream": "text", "topic": "text", "payload": "any", "arrived": "time"},
     "_bridge_log": {
         "id": "int",
@@ -51,6 +56,17 @@ def stream_columns(stream: Stream) -> Columns:
     flag: Columns = {"_clock_unset": "bool"} if stream.has_clock else {}
     peer: Columns = {PEER_COLUMN: "text"} if stream.config.replicate else {}
     return own | stream.columns | flag | peer
+
+
+def changes_table(table: str) -> str:
+    return CHANGES_PREFIX + table
+
+
+def change_columns(table: str, columns: Columns) -> Columns:
+    """Those of the log of a table's changes."""
+    if table == ALARMS:
+        return PIPELINE_COLUMNS | _STATE | {name: kind for name, kind in columns.items() if name not in ("_seq", "_id")}
+    return PIPELINE_COLUMNS | _OPERATION | columns | {OLD_PREFIX + name: kind for name, kind in columns.items()}
 
 
 def log_definition(columns: Columns, typed: bool) -> str:

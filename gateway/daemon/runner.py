@@ -97,10 +97,17 @@ class Runner:
         self._age_offset = engine.saved_age - time.monotonic_ns() // 1_000
         self._work = asyncio.Event()
         self._is_stopping = self._is_abandoned = self._is_tick_due = False
-        self.commits = 0
+        self.commits, self.has_ended_well = 0, False
         self.peers: Peers | None = None
         # Why nothing can be committed, and so nothing is acknowledged.
         self.stalled: str | None = None
+        # Asked before each batch, and told whether it is a tick. It gives `no_room`: why no event is taken.
+        self.check_room: Callable[[bool], str | None] = lambda _: None
+        self.no_room: str | None = None
+
+    @property
+    def why_unacknowledged(self) -> str | None:
+        return self.stalled or self.no_room
 
     def age(self) -> int:
         return time.monotonic_ns() // 1_000 + self._age_offset
@@ -156,6 +163,7 @@ class Runner:
                     await asyncio.sleep(0)
                 if self.engine.has_chores:
                     self.wake()
+            self.has_ended_well = True
         finally:
             self._timer.cancel()
             self._ended.set_result(None)
@@ -171,7 +179,9 @@ class Runner:
                 done.set_exception(error)
 
     async def _batch(self, ports: Sequence[Port], committer: Committer, is_last: bool) -> None:
-        now, tick, self._is_tick_due = Instant(time.time_ns() // 1_000, self.age()), self._is_tick_due, False
+        tick, self._is_tick_due = self._is_tick_due, False
+        self.no_room = self.check_room(tick)
+        now = Instant(time.time_ns() // 1_000, self.age(), has_room=not self.no_room)
         events: list[Event] = []
         for port in ports:
             port.collect(events, now, tick)

@@ -5,17 +5,15 @@ import errno
 import gc
 import logging
 import os
-import resource
 import signal
 import sqlite3
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, closing, suppress
+from contextlib import AsyncExitStack, suppress
 from typing import Any
 
-import uvloop
-
 from gateway import __version__
+from gateway.api.drains import DrainRoutes
 from gateway.api.models import ModelRoutes
 from gateway.api.operations import OperationRoutes
 from gateway.api.peers import PeerRoutes
@@ -25,43 +23,28 @@ from gateway.config.load import load_settings
 from gateway.core.engine import Engine
 from gateway.core.port import Port
 from gateway.core.site import Site
-from gateway.core.steps.alarm import DRIFT_ALARM, MODEL_ALARM, PEER_ALARM, SOURCE_ALARM
+from gateway.core.steps.alarm import DISK_ALARM, DRAIN_ALARM, DRIFT_ALARM, MODEL_ALARM, PEER_ALARM, SOURCE_ALARM
 from gateway.daemon.contact import Contact, announce, contact_file, reachable, token, url
 from gateway.daemon.runner import Runner, Unavailable
+from gateway.drains.service import Drains
 from gateway.errors import ConfigError, GatewayError, located
 from gateway.files.tables import load_initial_tables
 from gateway.lifecycle.models import Models
 from gateway.mqtt.broker import Broker
 from gateway.mqtt.listener import Listener
+from gateway.operations import disk
 from gateway.operations.alarms import Acknowledgements
 from gateway.operations.health import HealthAlarm
 from gateway.operations.holding import Holding
 from gateway.operations.reload import check_reloadable, successor
 from gateway.operations.retries import Retries
-from gateway.operations.tables import remove_uploads
 from gateway.peers.operations import PeerOperations, open_peering
 from gateway.sources.catalog import make_source
-from gateway.store.database import claim, explained, inspecting, lay_out_log, open_writer
+from gateway.store.database import explained, inspecting
 
 log = logging.getLogger(__name__)
 
 _STREAM_COUNTS = ("rows", "from_peers", "repeats", "ignored", "clock_unset", "rebirths", "rejects", "rejects_dropped")
-
-
-def serve(site: Site, on_ready: Callable[[], None] = lambda: None) -> None:
-    """Run until SIGINT or SIGTERM. SIGHUP reloads."""
-    settings = site.settings
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    with located(file=str(settings.file)), claim(settings.data_dir), explained(settings.database):
-        contact_file(settings).unlink(missing_ok=True)
-        remove_uploads(settings.data_dir)
-        with closing(open_writer(settings.database)) as db:
-            lay_out_log(settings.database)
-            uvloop.run(_run(site, db, on_ready))
-
-
-async def _run(site: Site, db: sqlite3.Connection, on_ready: Callable[[], None]) -> None:
-    await Service(site, db).run(on_ready)
 
 
 class Service:
@@ -75,7 +58,9 @@ class Service:
         load_initial_tables(site, db)
         self._holding = Holding(runner)
         self._reloads: set[asyncio.Task[None]] = set()
-        self._requests = Requests(runner.wake)
+        self._requests = Requests(runner.wake, lambda: runner.no_room)
+        self._disk, self._drains = disk.DiskWatch(runner), Drains(runner)
+        runner.check_room = self._disk.check_room
         self._listener = Listener(Broker(site, db, runner.age, runner.wake)) if site.settings.mqtt.enabled else None
         self._sources = [make_source(name, site, db, runner.age, runner.wake) for name in site.settings.sources]
         self._models = Models(runner, self._fail)
@@ -91,9 +76,9 @@ class Service:
         runner, holding = self._runner, self._holding
         retries, acknowledgements = Retries(runner, holding), Acknowledgements(runner)
         routes = OperationRoutes(runner, holding, retries, acknowledgements, self._reload_when_settled)
-        ports: list[Port] = [*self._sources, self._requests]
+        ports: list[Port] = [*self._sources, self._requests, self._drains]
         async with AsyncExitStack() as stack:
-            more_routes = ModelRoutes(self._models), PeerRoutes(self._peers)
+            more_routes = ModelRoutes(self._models), PeerRoutes(self._peers), DrainRoutes(self._drains)
             http = HttpServer(runner, token(settings, create=True), self._requests, [routes, *more_routes], self.status)
             self._peers.start()
             stack.push_async_callback(self._peers.stop)
@@ -109,6 +94,8 @@ class Service:
                 task = asyncio.create_task(source.run())
                 stack.callback(task.cancel)
                 task.add_done_callback(self._source_ended)
+            self._drains.reconfigure(settings)
+            stack.push_async_callback(self._drains.stop)
             _freeze_what_lasts()
             announce(settings, contact)
             stack.callback(contact_file(settings).unlink, missing_ok=True)
@@ -145,6 +132,8 @@ class Service:
             HealthAlarm(MODEL_ALARM, db, models.troubles, lambda: models.supervisors),
             HealthAlarm(DRIFT_ALARM, db, models.drifts, lambda: models.supervisors),
             HealthAlarm(PEER_ALARM, db, self._peers.health, self._peers.names),
+            HealthAlarm(DRAIN_ALARM, db, self._drains.health, self._drains.names),
+            HealthAlarm(DISK_ALARM, db, self._disk.health, lambda: disk.KEYS, critical=[disk.FULL]),
         ]
 
     async def _reload_when_settled(self) -> None:
@@ -164,6 +153,7 @@ class Service:
         self._settings = site.settings
         self._holding.hold_streams()
         self._models.reconfigure(site)
+        self._drains.reconfigure(site.settings)
         if self._listener:
             self._listener.reconfigure(site)
         for source in self._sources:
@@ -220,16 +210,18 @@ class Service:
         # Not on the writer's connection, which may be in the middle of a commit.
         with inspecting(database) as db:
             open_alarms = db and db.execute("SELECT count(*) FROM alarms WHERE cleared_at IS NULL").fetchone()[0]
+            drains = self._drains.status(db) if db else {}
         listener = self._listener
         return {
             "version": __version__,
             "pid": os.getpid(),
             "uptime_seconds": round(time.monotonic() - self._started),
-            "stalled": self._runner.stalled,
+            "stalled": self._runner.why_unacknowledged,
             "seq": engine.last_seq,
             "commits": self._runner.commits,
             **{name: file.stat().st_size if file.exists() else 0 for name, file in files.items()},
-            "http": {"url": addresses["http"]},
+            "disk": self._disk.status(),
+            "http": {"url": addresses["http"], "events_turned_away": self._requests.refused},
             "mqtt": listener
             and {"url": addresses.get("mqtt"), "connections": len(listener.connections)} | listener.broker.status(),
             "sources": {source.name: source.status() for source in self._sources},
@@ -242,6 +234,7 @@ class Service:
             },
             "models": {name: _briefly(each.status()) for name, each in self._models.supervisors.items()},
             "peers": self._peers.status(),
+            "drains": drains,
             "open_alarms": open_alarms,
             "windows": {
                 "keys": sum(len(window.resident) for window in engine.windows),

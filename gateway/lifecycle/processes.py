@@ -20,17 +20,19 @@ _WAIT_PER_SECOND_OF_WORK = 30
 _SECONDS_KEPT_READY = 30
 
 
-def _start(arguments: list[str], errors: int) -> "subprocess.Popen[bytes]":
+def start_module(
+    arguments: list[str], stdin: int = subprocess.PIPE, stdout: int = subprocess.PIPE, stderr: int | None = None
+) -> "subprocess.Popen[bytes]":
     """Unlike the event loop's own way, this copies no page tables. -P keeps the working folder off the import path."""
-    command, pipe = [sys.executable, "-P", "-m", *arguments], subprocess.PIPE
-    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors, process_group=0)
+    command = [sys.executable, "-P", "-m", *arguments]
+    process = subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr, process_group=0)
     with suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, process.pid, _NICENESS)
         os.sched_setscheduler(process.pid, os.SCHED_BATCH, os.sched_param(0))
     return process
 
 
-def _end(process: "subprocess.Popen[bytes]") -> None:
+def end_process(process: "subprocess.Popen[bytes]") -> None:
     if process.returncode is None:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
@@ -38,12 +40,12 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
 
 async def run_module(arguments: list[str], seconds: float) -> tuple[int, bytes, str]:
     """Gives its exit status, its output and its last complaint. Raises TimeoutError."""
-    process = _start(arguments, subprocess.PIPE)
+    process = start_module(arguments, stderr=subprocess.PIPE)
     try:
         async with asyncio.timeout(seconds):
             output, errors = await asyncio.to_thread(process.communicate)
     finally:
-        _end(process)
+        end_process(process)
     complaint = errors.decode(errors="replace").strip()
     return process.returncode, output, complaint.rpartition("error: ")[2][-500:]
 
@@ -74,7 +76,7 @@ class Checker:
         if self._dismissal:
             self._dismissal.cancel()
         if self._process is None or self._process.poll() is not None:
-            self._process = _start(["gateway.bundles.checker"], subprocess.DEVNULL)
+            self._process = start_module(["gateway.bundles.checker"], stderr=subprocess.DEVNULL)
         line = b""
         try:
             async with asyncio.timeout(seconds):
@@ -92,7 +94,7 @@ class Checker:
     def _dismiss(self) -> None:
         if process := self._process:
             self._process = None
-            _end(process)
+            end_process(process)
             asyncio.get_running_loop().run_in_executor(None, process.wait)
 
 

@@ -52,7 +52,7 @@ class Arrivals:
             self._dots += [stamp[:2]] * sum(len(each.ids) for each in arrivals)
 
     def add_history(self, page: Page, has: Callable[[Dot], bool]) -> None:
-        arrivals, dots = unseen(page, self._parts.following, self._parts.ids, self._replica.standing.me.name, has)
+        arrivals, dots = unseen(page, self._parts.following, self._parts.ids, has)
         self._records.append(arrivals)
         self._dots += dots
 

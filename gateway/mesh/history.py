@@ -56,7 +56,7 @@ def latest_pages(db: sqlite3.Connection, following: Following, own_name: str, mo
 
 
 def unseen(
-    page: Page, following: Following, ids: Mapping[str, Ids], own_name: str, has: Callable[[Dot], bool]
+    page: Page, following: Following, ids: Mapping[str, Ids], has: Callable[[Dot], bool]
 ) -> tuple[list[Arrival], list[Dot]]:
     """The events that this gateway lacks; and, in their order, the records that brought them."""
     arrivals, records = [], []
@@ -68,7 +68,7 @@ def unseen(
             if not has(mark.record) and mark.id not in known:
                 by_gateway[mark.gateway][place] = mark.id
                 records.append((copies.events.rows[place][0], mark.record))
-        arrivals += [Arrival(None if name == own_name else name, copies, own) for name, own in by_gateway.items()]
+        arrivals += [Arrival(name, copies, own) for name, own in by_gateway.items()]
     return arrivals, [record for _, record in sorted(records)]
 
 

@@ -33,6 +33,8 @@ class Incoming:
 
     def take(self, draft: Draft, attempts: Attempts, effects: Effects, own_weight: int) -> None:
         """`own_weight` is that of our last record."""
+        if not effects.now.has_room:
+            return
         arrivals = Arrivals(self._replica, self._parts, draft)
         if offer := self._replica.offer:
             self._merge_snapshot(offer, arrivals, effects)

@@ -14,6 +14,7 @@ from gateway.core.site import Site
 from gateway.mqtt import replies
 from gateway.mqtt.access import Access
 from gateway.mqtt.connection import Connection
+from gateway.mqtt.holdback import HoldBack
 from gateway.mqtt.inbox import INBOX_BYTES, SMALL_INBOX_BYTES, Entry, Inbox, Left
 from gateway.mqtt.packets import (
     V5,
@@ -45,6 +46,7 @@ COUNTERS = (
     "packets_too_large",
     "publishers_paused",
     "publishes_refused",
+    "publishes_turned_away",
     "subscriptions_refused",
     "retained_refused",
     "slow_subscribers",
@@ -62,6 +64,7 @@ class Broker:
         self.counts: Counter[str] = Counter()
         self.access = Access(config)
         self.inbox = Inbox(wake, self.counts)
+        self._hold_back = HoldBack(wake, self.counts)
         self._age, self._wake, self._now = age, wake, age()
         self._sessions = Sessions(db, config, self.access, self.counts, self._now)
         self._subscriptions = self._sessions.subscriptions
@@ -74,9 +77,10 @@ class Broker:
     def collect(self, events: list[Event], now: Instant, tick: bool) -> None:
         self._now = now.age
         self._relay.begin(events, now.age)
-        for connection, entries in self.inbox.take():
+        for connection, entries in self._hold_back.sift(self.inbox.take(), now.has_room):
             self._answering[connection] = None
             self._apply(connection, entries)
+        self.inbox.is_full |= not now.has_room
         if tick:
             self._tick()
 
@@ -127,6 +131,7 @@ class Broker:
         sessions = self._sessions
         return {
             "persistent_sessions": sessions.persistent,
+            "held_back": len(self._hold_back.waiting),
             "retained": len(self._relay.retained.messages),
             "queued": sum(session.outbox.waiting for session in sessions.by_name.values()),
         } | {name: self.counts[name] for name in COUNTERS}

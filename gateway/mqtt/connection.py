@@ -40,6 +40,7 @@ class Connection(asyncio.BufferedProtocol):
         "_inbox",
         "_is_admitted",
         "_is_blocked",
+        "_is_held_back",
         "_is_open",
         "_is_paused",
         "_listener",
@@ -79,7 +80,7 @@ class Connection(asyncio.BufferedProtocol):
         # Replies that wait for the client to read. The transport would keep an object for each.
         self._unsent = bytearray()
         self.is_writable = self.is_closing = self._is_blocked = False
-        self._is_open = self._is_paused = self._is_admitted = self._closes_at_flush = False
+        self._is_open = self._is_paused = self._is_held_back = self._is_admitted = self._closes_at_flush = False
         self._client_id = self._peer = ""
         self._unread_bytes = 0
         # It is dropped at this time, unless it is heard from first. Hearing buys `_patience` seconds more.
@@ -161,8 +162,15 @@ class Connection(asyncio.BufferedProtocol):
             self._is_paused = True
             self._transport.pause_reading()
 
+    def hold_back(self, is_held_back: bool) -> None:
+        self._is_held_back = is_held_back
+        if is_held_back:
+            self.pause()
+        else:
+            self.resume()
+
     def resume(self) -> None:
-        if self._is_paused and not self._transport.is_closing():
+        if self._is_paused and not self._is_held_back and not self._transport.is_closing():
             self._is_paused, self._was_heard = False, True
             self._transport.resume_reading()
 
@@ -214,12 +222,16 @@ class Connection(asyncio.BufferedProtocol):
 
     def check(self, now: float) -> None:
         """Called often, to end a connection that has gone quiet."""
-        if self._is_admitted and (self._was_heard or self._is_paused) and not self._transport.is_closing():
+        is_excused = self._is_paused and not self._is_held_back
+        if self._is_admitted and (self._was_heard or is_excused) and not self._transport.is_closing():
             self._was_heard, self._deadline = False, now + self._patience if self._patience else None
         elif self._deadline is None or now <= self._deadline:
             return
         elif self._transport.is_closing():
             self._transport.abort()
+        elif self._is_held_back:
+            # Its pings have gone unanswered, so it has most likely left.
+            self.drop(Reason.SERVER_BUSY, "the disk has had no room for longer than its keep-alive")
         elif self._is_admitted:
             self._broker.counts["keep_alive_timeouts"] += 1
             self.drop(Reason.KEEP_ALIVE_TIMEOUT, "it went silent")

@@ -1,4 +1,4 @@
-"""Built-in alarms, which follow the health of sources, models and peers."""
+"""Built-in alarms, which follow the health of sources, models, peers, drains and the disk."""
 
 import sqlite3
 from collections.abc import Callable, Collection, Mapping
@@ -20,10 +20,11 @@ class HealthAlarm:
         db: sqlite3.Connection,
         health: Callable[[], Mapping[str, str | None]],
         keys: Callable[[], Collection[str]],
+        critical: Collection[str] = (),
     ) -> None:
         """`health` has each key's trouble, or None, once that is known. `keys` are all that it may come to have."""
         self._name, self._db, self._health, self._keys = name, db, health, keys
-        self._raised = self._stored()
+        self._critical, self._raised = critical, self._stored()
         self._changing: list[str] = []
 
     def collect(self, events: list[Event], now: Instant, tick: bool) -> None:
@@ -40,9 +41,10 @@ class HealthAlarm:
             if key in self._raised:
                 state, rows = "cleared", engine.db.execute(_CLEAR, {"name": self._name, "key": key, "now": wall})
             else:
+                severity = "critical" if key in self._critical else "warning"
                 state, rows = (
                     "raised",
-                    engine.db.execute(RAISE_ALARM, (engine.last_seq, self._name, key, "warning", wall)),
+                    engine.db.execute(RAISE_ALARM, (engine.last_seq, self._name, key, severity, wall)),
                 )
             messages = [alarm_message(state, row) for row in rows.fetchall()]
             effects.publications.append(Publication(None, [engine.last_seq] * len(messages), messages))

@@ -216,7 +216,8 @@ class Peering:
 
     def _wake(self) -> None:
         self._changed.set()
-        self._runner.wake()
+        if not self._runner.no_room:
+            self._runner.wake()
 
     def _beat(self) -> None:
         self.replica.talk.beat()

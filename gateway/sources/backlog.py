@@ -36,6 +36,8 @@ class Backlog:
         return True
 
     def collect(self, events: list[Event], now: Instant) -> None:
+        if not now.has_room:
+            return
         enough, monotonic = len(events) + _EVENTS_PER_BATCH, time.monotonic_ns() // 1_000
         while self._waiting and len(events) < enough:
             kept_at, kept = self._waiting.popleft()

@@ -12,6 +12,9 @@ from gateway.aggregates.catalog import FUNCTIONS, SYNONYMS, Accumulator, Setup
 from gateway.times import parse_time, wall_clock
 from gateway.waveforms import functions as waveforms
 
+VARYING_FUNCTIONS = {"now", "random", "randomblob", "changes", "total_changes", "last_insert_rowid"}
+VARYING_FUNCTIONS |= {"current_date", "current_time", "current_timestamp"}
+
 
 class Faults:
     """Why one of our functions failed on a connection. SQLite passes on only that some function did."""

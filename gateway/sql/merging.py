@@ -13,14 +13,13 @@ from sqlglot.tokenizer_core import TokenType
 
 from gateway.config.peers import Rule
 from gateway.errors import ConfigError, located, suggest
+from gateway.sql.functions import VARYING_FUNCTIONS
 from gateway.sql.kinds import lookup
 from gateway.sql.sandbox import Sandbox
 from gateway.sql.syntax import Statement, tokenize, words
 from gateway.values import quoted
 
 SUMMED: tuple[Rule, ...] = ("counter", "escrow")
-_VARYING_FUNCTIONS = {"now", "random", "randomblob", "changes", "total_changes", "last_insert_rowid"}
-_VARYING_FUNCTIONS |= {"current_date", "current_time", "current_timestamp"}
 # With the column as x, and without spaces or brackets.
 _NOT_NEGATIVE = ("x>=0", "0<=x", "x>-1", "-1<x", "NOTx<0", "NOT0>x")
 _IN_THE_PROCEDURE = "Leave it out, and test it in the procedure with abort()."
@@ -130,7 +129,7 @@ class _Table:
     def check_constraint(self, check: str, rules: Mapping[str, Rule]) -> None:
         columns, functions = self._used_by(check)
         shown = f"CHECK ({' '.join(check.split())})"
-        if varying := (functions & _VARYING_FUNCTIONS) | (columns - self._kinds.keys()):
+        if varying := (functions & VARYING_FUNCTIONS) | (columns - self._kinds.keys()):
             raise ConfigError(f"{shown} uses {min(varying)}, which differs between gateways", _IN_THE_PROCEDURE)
         if columns <= set(self.keys):
             return

@@ -8,13 +8,14 @@ from sqlglot import exp
 
 from gateway.errors import ConfigError, suggest
 from gateway.sql.calls import is_aggregate
+from gateway.sql.functions import VARYING_FUNCTIONS
 from gateway.sql.indexes import Lookup, find_lookups
 from gateway.sql.kinds import Kinds, lookup
 from gateway.sql.sandbox import Access, Sandbox
-from gateway.sql.syntax import Statement, positional, split_statements, tokenize
+from gateway.sql.syntax import Statement, positional, split_statements, tokenize, with_parameters
 from gateway.sql.tables import refuse_unsafe_clauses
 from gateway.sql.waveforms import WaveformMisused, settle_waveforms
-from gateway.values import Columns, Kind
+from gateway.values import Columns, Kind, quoted
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,19 @@ def _count_marks(text: str) -> int:
 
 def compile_conditions(texts: Sequence[str], row: Columns, sandbox: Sandbox) -> RowSql:
     """Gives 1, 0 or NULL for each. They name the row's columns plainly."""
+    return _bind(_conditions(texts, row, sandbox)[0], row, writes=False)
+
+
+def compile_filter(text: str, row: Columns, sandbox: Sandbox) -> str:
+    """A condition for the WHERE of a query on stored rows. It gives the same whenever it is asked."""
+    query, access = _conditions([text], row, sandbox)
+    _bind(query, row, writes=False)
+    if varying := access.functions & {*VARYING_FUNCTIONS, "abort"} or re.findall("'now'", text, re.IGNORECASE):
+        raise ConfigError(f"it uses {min(varying)}, but must give the same each time", "Use the row's columns alone.")
+    return f"({with_parameters(query.removeprefix('SELECT '), quoted)})"
+
+
+def _conditions(texts: Sequence[str], row: Columns, sandbox: Sandbox) -> tuple[str, Access]:
     statement = Statement("SELECT " + ", ".join(f"NOT NOT ({text}\n)" for text in texts))
     if statement.tree.find(exp.Window, exp.Subquery, exp.Exists):
         raise ConfigError("a condition sees only its row", "Compute the value in the pipeline's `sql`.")
@@ -90,8 +104,7 @@ def compile_conditions(texts: Sequence[str], row: Columns, sandbox: Sandbox) -> 
     statement, _ = _prepare(statement.text(), row, sandbox)
     if any(map(is_aggregate, statement.tree.walk())):
         raise ConfigError("a condition sees only its row", "Compute the value in the pipeline's `sql`.")
-    sandbox.check(statement.text())
-    return _bind(statement.text(), row, writes=False)
+    return statement.text(), sandbox.check(statement.text())
 
 
 def _prepare(text: str, row: Columns, sandbox: Sandbox) -> tuple[Statement, Kinds]:

@@ -223,6 +223,11 @@ def positional(text: str) -> tuple[str, list[str]]:
     return _QUOTED_OR_PARAMETER.sub(mark, text), names
 
 
+def with_parameters(text: str, value: Callable[[str], str]) -> str:
+    """The text with each `:name` turned into some other SQL."""
+    return _QUOTED_OR_PARAMETER.sub(lambda found: value(found["name"]) if found["name"] else found[0], text)
+
+
 _QUOTED_OR_PARAMETER = re.compile(
     r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?\*/|:(?P<name>\w+)""", re.DOTALL
 )

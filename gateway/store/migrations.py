@@ -81,6 +81,18 @@ CREATE TABLE _sparkplug_births (
 CREATE TABLE _mqtt_sessions (name TEXT PRIMARY KEY, state BLOB NOT NULL) STRICT;
 CREATE TABLE _mqtt_retained (topic BLOB PRIMARY KEY, message BLOB NOT NULL) STRICT;
 
+CREATE TABLE _runs (after INTEGER PRIMARY KEY, origin TEXT NOT NULL) STRICT;
+CREATE TABLE _drains (
+  drain TEXT NOT NULL, source TEXT NOT NULL, place TEXT NOT NULL, log TEXT NOT NULL, columns TEXT NOT NULL,
+  ownership TEXT NOT NULL, filter TEXT, done INTEGER NOT NULL, sending INTEGER NOT NULL, delivered INTEGER NOT NULL,
+  set_aside INTEGER NOT NULL, dropped INTEGER NOT NULL, PRIMARY KEY (drain, source)
+) STRICT;
+CREATE TABLE _set_aside (
+  id INTEGER PRIMARY KEY AUTOINCREMENT, _time INTEGER NOT NULL, drain TEXT NOT NULL, source TEXT NOT NULL,
+  row_id TEXT NOT NULL, reason TEXT NOT NULL, is_due INTEGER NOT NULL, size INTEGER NOT NULL, row BLOB NOT NULL
+) STRICT;
+CREATE INDEX _set_aside_by_feed ON _set_aside (drain, source, is_due, size);
+
 CREATE TABLE _peers (
   id INTEGER PRIMARY KEY, name TEXT NOT NULL, host TEXT NOT NULL, port INTEGER NOT NULL, certificate TEXT NOT NULL,
   seniority INTEGER NOT NULL, has_joined INTEGER NOT NULL, is_removed INTEGER NOT NULL

@@ -240,7 +240,7 @@ def test_a_snapshot_brings_only_the_events_that_are_missing_and_at_most_history_
         a.submit([("payments", event(id)) for id in ids])
         a.step()
         world.heal()
-    assert [id for (id,) in b.rows("SELECT id FROM payments")] == [*range(10), *range(500, 1_000)]
+    assert [id for (id,) in b.rows("SELECT id FROM payments")] == [0, *range(6, 10), *range(996, 1_000)]
     assert everywhere(world, "SELECT uses FROM cards") == [(1_000,)]
 
 

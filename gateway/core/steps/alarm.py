@@ -24,8 +24,9 @@ from gateway.topics import is_level
 from gateway.values import for_json
 
 # For a port or a polled device that does not answer; a model that was taken back; one whose rows have drifted;
-# and a gateway that does not replicate.
-BUILT_IN_ALARMS = SOURCE_ALARM, MODEL_ALARM, DRIFT_ALARM, PEER_ALARM = "_source", "_model", "_drift", "_peer"
+# a gateway that does not replicate; a drain that does not deliver; and a disk that is filling up.
+BUILT_IN_ALARMS = ("_source", "_model", "_drift", "_peer", "_drain", "_disk")
+SOURCE_ALARM, MODEL_ALARM, DRIFT_ALARM, PEER_ALARM, DRAIN_ALARM, DISK_ALARM = BUILT_IN_ALARMS
 ALARM_FIELDS = [name for name in BUILT_IN["alarms"] if not name.startswith("_")]
 RETURNING_ALARM = f"RETURNING {', '.join(ALARM_FIELDS)}, _peer"
 RAISE_ALARM = f"INSERT INTO alarms (_seq, name, key, severity, raised_at) VALUES (?, ?, ?, ?, ?) {RETURNING_ALARM}"

@@ -115,6 +115,8 @@ class MqttSource:
     def collect(self, events: list[Event], now: Instant, tick: bool) -> None:
         if self._link and self._link.lost.done():
             self._drop_unacknowledged()
+        if not now.has_room:
+            return
         self._deciding, self._waiting, self._waiting_bytes = (self._link, self._waiting), [], 0
         for message in self._deciding[1]:
             origins = self._router.origins(message.topic)

@@ -87,7 +87,7 @@ class BridgeSource(SerialSource):
         self._answer()
 
     def collect(self, events: list[Event], now: Instant, tick: bool) -> None:
-        self._batch = self._session.take()
+        self._batch = self._session.take() if now.has_room else Inbox()
         self.counts["received"] += len(self._batch.readings)
         route = self.router.origins
         for topic, payload, fault in self._batch.readings:

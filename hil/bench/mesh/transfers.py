@@ -175,6 +175,10 @@ def measure_slow_link(transfers: Transfers, seconds: float) -> dict[str, float]:
     """Each of two gateways builds up a backlog in a split, and then the load stops."""
     with transfers.watched(2) as (site, watch):
         one, other = site.nodes
+        # Or the one that has just joined would have no shares.
+        watch.run_for(transfers.rate, _SECONDS_TO_WARM_UP)
+        watch.drain()
+        warm = watch.feeds[0].sent
         site.network.split([one.host], [other.host])
         watch.run_for(transfers.rate, seconds)
         watch.run(0, until=lambda: all(feed.answered == feed.sent for feed in watch.feeds))
@@ -186,10 +190,10 @@ def measure_slow_link(transfers: Transfers, seconds: float) -> dict[str, float]:
         watch.drain()
         elapsed, each_way = time.perf_counter() - healed, (_sent_bytes(site) - sent_bytes) / 2
         return {
-            "backlog": watch.feeds[0].sent,
+            "backlog": (backlog := watch.feeds[0].sent - warm),
             "seconds": elapsed,
             "kilobytes": each_way / 1e3,
-            "bytes": each_way / watch.feeds[0].sent,
+            "bytes": each_way / backlog,
             "link_share": each_way * 8 / elapsed / (1e3 * _SLOW_KILOBITS_PER_SECOND),
         }
 
