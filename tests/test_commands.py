@@ -94,7 +94,7 @@ def test_a_damaged_database_is_kept_and_explained(start):
     database.write_bytes(damaged := b"x" * 100 + database.read_bytes()[100:])
     for command in (["run"], ["check"], ["sql", "SELECT 1"]):
         result = gateway.cli(*command)
-        assert (result.returncode, "damaged" in result.stderr) == (1, True)
+        assert (result.returncode, "damaged" in result.stderr) == (3 if command == ["run"] else 1, True)
     assert database.read_bytes() == damaged
 
 

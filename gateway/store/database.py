@@ -4,6 +4,7 @@ Before SQLite 3.51.3, a write and a checkpoint on separate connections can race 
 """
 
 import fcntl
+import logging
 import os
 import shutil
 import sqlite3
@@ -12,22 +13,91 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from gateway.errors import GatewayError
-from gateway.store.files import make_folder
-from gateway.store.migrations import format_version, migrate
+from gateway.store import damage
+from gateway.store.damage import Damaged
+from gateway.store.files import make_folder, write_durably
+from gateway.store.migrations import APPLICATION_ID, format_version, migrate
 
-WAL_SIZE_AT_REST = 64 * 2**20
+log = logging.getLogger(__name__)
+
+WAL_SIZE_AT_REST = 24 * 2**20
 LARGEST_VALUE = 128 * 2**20
 # A checkpoint holds up the events behind it. At this spacing they are well under 1 in 100.
 PAGES_PER_CHECKPOINT = 4_000
 _CACHE_KIB = 4_096
+LOCK = "gateway.lock"
+
+# The folders that this process has locked.
+_locked: set[Path] = set()
 
 
 @contextmanager
 def claim(data_dir: Path) -> Iterator[None]:
+    """Lock the folder, and refuse it if it is damaged. Damage that is found inside leaves a note for the next start."""
+    with locked(data_dir):
+        try:
+            damage.refuse_if_noted(data_dir)
+            if not damage.size_of(data_dir / damage.DATABASE) and damage.has_run(data_dir) and _has_peers(data_dir):
+                log.warning("the database is gone: replicated tables will come from the peers, and all else is lost")
+                names = [*damage.DATABASE_FILES, damage.WITNESS]
+                damage.move_aside(data_dir, names, damage.new_aside_folder(data_dir))
+            examine(data_dir)
+        except OSError as error:
+            raise GatewayError(f"cannot use {error.filename}: {error.strerror}\n  Check its owner.") from None
+        try:
+            yield
+        except Damaged as found:
+            damage.leave_note(data_dir, found)
+            raise
+
+
+def _has_peers(data_dir: Path) -> bool:
+    from gateway.peers.identity import read_identity
+
+    identity = read_identity(data_dir)
+    return bool(identity and not identity.me.is_removed and any(not each.is_removed for each in identity.others))
+
+
+def examine(data_dir: Path) -> None:
+    """The quick checks, which change neither the database nor its log. Nobody may have the database open."""
+    damage.refuse_if_broken(data_dir)
+    path = data_dir / damage.DATABASE
+    if not (damage.size_of(path) and damage.has_run(data_dir)):
+        return
+    is_short = damage.is_cut_short(path)
+    if is_short and not damage.size_of(data_dir / damage.LOG):
+        raise Damaged(path, "it has been cut short")
+    with explained(path), closing(sqlite3.connect(reader_uri(path), uri=True)) as db:
+        is_witnessed = (data_dir / damage.WITNESS).exists()
+        if is_witnessed and db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
+            raise Damaged(path, "it does not hold the data of the gateway that has run here")
+        _check_format(db, path)
+        if is_short and first_fault(db, "quick_check"):
+            raise Damaged(path, "it has been cut short")
+
+
+def first_fault(db: sqlite3.Connection, check: str = "integrity_check") -> str | None:
+    """Reads the whole database. Only `integrity_check` also compares indexes with their tables."""
+    from gateway.sql.functions import add_functions
+
+    add_functions(db)  # for generated columns
+    try:
+        # What a peer has committed stands, whatever our CHECK says.
+        db.execute("PRAGMA ignore_check_constraints = ON")
+        verdict: str = db.execute(f"PRAGMA {check}(1)").fetchone()[0]
+    except sqlite3.Error as error:
+        if not _is_damage(error):
+            raise
+        return str(error)
+    return None if verdict == "ok" else verdict.splitlines()[-1]
+
+
+@contextmanager
+def locked(data_dir: Path) -> Iterator[None]:
     """Make the folder if need be, and be its only daemon. The kernel frees the lock however we end."""
     try:
         make_folder(data_dir)
-        lock = (data_dir / "gateway.lock").open("a+")
+        lock = (data_dir / LOCK).open("a+")
     except OSError as error:
         raise GatewayError(f"cannot write to {data_dir}: {error.strerror}\n  Check data_dir and its owner.") from None
     with lock:
@@ -41,7 +111,11 @@ def claim(data_dir: Path) -> Iterator[None]:
             ) from None
         lock.truncate(0)
         print(os.getpid(), file=lock, flush=True)
-        yield
+        _locked.add(data_dir)
+        try:
+            yield
+        finally:
+            _locked.discard(data_dir)
 
 
 @contextmanager
@@ -50,13 +124,39 @@ def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except sqlite3.Error as error:
-        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if _is_damage(error):
+            raise Damaged(path, str(error)) from None
         advice = "Check the disk, its free space and the folder's owner. Nothing acknowledged was given up."
-        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-            advice = (
-                "The file is damaged, and was left as it is. Restore a copy, or move the folder away to start empty."
-            )
         raise GatewayError(f"{path}: {error}\n  {advice}") from None
+
+
+def _is_damage(error: BaseException) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    return isinstance(error, Damaged) or code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[sqlite3.Connection]:
+    """The writer of a claimed folder."""
+    with closing(open_writer(path)) as db:
+        if not (witness := path.with_name(damage.WITNESS)).exists():
+            (gateway_id,) = db.execute("SELECT value FROM _meta WHERE key = 'gateway_id'").fetchone()
+            with suppress(OSError):  # a full disk must not stop the start
+                write_durably(witness, f"{gateway_id}\n".encode())
+        try:
+            yield db
+        except (sqlite3.Error, Damaged) as error:
+            if _is_damage(error):
+                _close_without_checkpoint(db, path)
+            raise
+
+
+def _close_without_checkpoint(db: sqlite3.Connection, path: Path) -> None:
+    """The last connection to close copies the log into the file and deletes it, unless it is read-only."""
+    with closing(sqlite3.connect(reader_uri(path), uri=True)) as last:
+        with suppress(sqlite3.Error):
+            last.execute("PRAGMA user_version")
+        db.close()
 
 
 def open_writer(path: Path) -> sqlite3.Connection:
@@ -86,11 +186,11 @@ def lay_out_log(path: Path) -> None:
     SQLite ignores the zeros, whose checksums are wrong, and holds no lock on this file for us to disturb.
     """
     size = PAGES_PER_CHECKPOINT * (4_096 + 24)
-    with suppress(OSError), path.with_name(path.name + "-wal").open("r+b", buffering=0) as log:
+    with suppress(OSError), path.with_name(path.name + "-wal").open("r+b", buffering=0) as wal:
         if shutil.disk_usage(path).free > 16 * size:
-            while (at := log.seek(0, os.SEEK_END)) < size:
-                log.write(bytes(4_096 - at % 4_096))
-            os.fsync(log.fileno())
+            while (at := wal.seek(0, os.SEEK_END)) < size:
+                wal.write(bytes(4_096 - at % 4_096))
+            os.fsync(wal.fileno())
 
 
 def reader_uri(path: Path) -> str:
@@ -100,7 +200,14 @@ def reader_uri(path: Path) -> str:
 @contextmanager
 def inspecting(path: Path) -> Iterator[sqlite3.Connection | None]:
     """A read-only connection, or None if no gateway has run there yet."""
-    if not path.exists():
+    # Opening an empty file would delete its log, and opening one whose log is lost would hide that.
+    try:
+        is_there = damage.size_of(path) > 0
+        if is_there and path.parent not in _locked and not path.with_name(damage.LOG).exists():
+            damage.refuse_if_log_is_lost(path.parent)
+    except OSError as error:
+        raise GatewayError(f"cannot read {error.filename}: {error.strerror}\n  Run this as its owner.") from None
+    if not is_there:
         yield None
         return
     with explained(path), closing(sqlite3.connect(reader_uri(path), uri=True)) as db:

@@ -1,6 +1,7 @@
-"""Small files that must survive a power cut, whole or not at all."""
+"""Files that must survive a power cut, whole or not at all."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -12,9 +13,9 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def make_folder(folder: Path) -> None:
+def make_folder(folder: Path, mode: int = 0o750) -> None:
     missing = [each for each in [folder, *folder.parents] if not each.exists()]
-    folder.mkdir(mode=0o750, parents=True, exist_ok=True)
+    folder.mkdir(mode=mode, parents=True, exist_ok=True)
     for each in missing:
         sync_folder(each.parent)
 
@@ -31,3 +32,12 @@ def write_durably(file: Path, content: bytes, is_private: bool = False) -> None:
         draft.unlink(missing_ok=True)
         raise
     sync_folder(file.parent)
+
+
+def write_steps(file: Path, steps: Iterable[bytes], mode: int) -> None:
+    """Content of any size, synced. For drafts: a power cut may leave part of it."""
+    file.unlink(missing_ok=True)
+    with open(file, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as out:
+        out.writelines(steps)
+        out.flush()
+        os.fsync(out.fileno())

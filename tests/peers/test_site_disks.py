@@ -5,13 +5,15 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
+from gateway.backups.restoring import start_empty
 from gateway.cli.table import run_load
 from gateway.config.load import load_settings
 from gateway.errors import GatewayError
 from gateway.peers import seal
 from gateway.peers.certificates import make_member
 from gateway.peers.identity import Identity, write_identity
-from gateway.store.database import inspecting
+from gateway.store.damage import Damaged
+from gateway.store.database import claim, inspecting
 from hil.harness import wait_until
 from tests.operations.support import operate
 from tests.peers.sites import (
@@ -176,6 +178,9 @@ def test_a_gateway_that_is_alone_in_its_site_needs_nobody_to_recover(start):
     operate(gateway := start(BANK), "peers/create", name="a", address=address())
     gateway.stop()
     (gateway.data_dir / "gateway.db").unlink()
+    with pytest.raises(Damaged, match="missing"), claim(gateway.data_dir):
+        pass
+    start_empty(gateway.data_dir, replace=False)
     assert standing(gateway.start())["state"] == "active"
     assert load(gateway, "c", 5)[0] == 200
     gateway.kill()
