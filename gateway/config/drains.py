@@ -1,11 +1,11 @@
 """Settings for drains, and for the disk that holds what they have yet to deliver."""
 
-from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
 from gateway.config.polling import HttpAccessKeys, Period
+from gateway.config.s3 import S3Keys
 from gateway.config.types import Bytes, Microseconds, Names, Section, default
 from gateway.times import SECOND
 
@@ -23,9 +23,10 @@ _WAYS: dict[str, Way] = {
     "http": "http",
     "https": "http",
 }
-_COMMON = ("sources", "url", "where", "first", "peers", "gateway", "every", "batch_size", "bandwidth", "timeout")
+_COMMON = ("sources", "url", "where", "first", "peers", "gateway")
+_TIMING = ("every", "batch_size", "bandwidth", "timeout", "alarm_after")
 _TLS, _LOGIN = ("ca", "cert", "key"), ("username", "password", "password_file")
-_S3 = ("endpoint", "region", "access_key_id", "secret_access_key", "secret_access_key_file", "proxy")
+_S3 = (*S3Keys.model_fields, "proxy")
 _KEYS: dict[Way, tuple[str, ...]] = {
     "file": ("partition", "compression"),
     "s3": ("partition", "compression", *_S3, *_TLS),
@@ -43,7 +44,7 @@ _PARCELS: dict[Way, tuple[int, int]] = {
 }
 
 
-class Drain(HttpAccessKeys):
+class Drain(HttpAccessKeys, S3Keys):
     sources: Annotated[Names, Field(alias="from", min_length=1)]
     # Keys often travel in the query.
     url: SecretStr
@@ -54,15 +55,11 @@ class Drain(HttpAccessKeys):
     every: Microseconds | None = None
     batch_size: Annotated[Bytes, Field(le=2**30)] | None = None
     bandwidth: Bytes | None = None
+    alarm_after: Microseconds = default("5m")
     timeout: Period = default("30s")
 
     compression: Literal["zstd", "gzip", "snappy", "none"] | None = None
     partition: Literal["month", "day", "hour"] = "day"
-    endpoint: str | None = None
-    region: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
-    access_key_id: Annotated[str, Field(min_length=1)] | None = None
-    secret_access_key: SecretStr | None = None
-    secret_access_key_file: Path | None = None
 
     table: str = "{from}"
 
@@ -86,7 +83,7 @@ class Drain(HttpAccessKeys):
 
     @model_validator(mode="after")
     def _fits_the_address(self) -> Self:
-        if stray := sorted(self.model_fields_set - {*_COMMON, *_KEYS[self.way]}):
+        if stray := sorted(self.model_fields_set - {*_COMMON, *_TIMING, *_KEYS[self.way]}):
             raise ValueError(
                 f"`{stray[0]}` does not go with {_scheme(self.url)}://\nIts own keys are: {', '.join(_KEYS[self.way])}."
             )

@@ -1,14 +1,14 @@
 """Settings for where a gateway looks for new versions of a model."""
 
 import re
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
-from urllib.parse import unquote, urlsplit
+from typing import Any, Literal, Self, TypeVar
+from urllib.parse import unquote
 
-from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
+from pydantic import SecretStr, ValidationError, field_validator, model_validator
 
 from gateway.config.network import MqttSource
 from gateway.config.polling import HttpAccessKeys, HttpSource, Period
+from gateway.config.s3 import S3Keys
 from gateway.config.types import Section, default
 from gateway.topics import is_topic
 
@@ -18,7 +18,7 @@ _Made = TypeVar("_Made", bound=Section)
 _WAYS: dict[str, Way] = {"http": "http", "https": "http", "s3": "s3", "mqtt": "mqtt", "mqtts": "mqtt"}
 _TLS, _LOGIN = ("ca", "cert", "key"), ("username", "password", "password_file")
 _POLLING, _FOLLOWING = ("url", "poll", "timeout", "proxy", *_TLS), ("topic", "status_topic", "client_id")
-_S3 = ("endpoint", "region", "access_key_id", "secret_access_key", "secret_access_key_file")
+_S3 = tuple(S3Keys.model_fields)
 _KEYS: dict[Way | None, tuple[str, ...]] = {
     "http": (*_POLLING, *_LOGIN, "token", "token_file", "headers"),
     "s3": (*_POLLING, *_S3),
@@ -29,18 +29,13 @@ _KEYS: dict[Way | None, tuple[str, ...]] = {
 _S3_ADDRESS = re.compile(r"s3://([\w.-]+)/(.+)", re.ASCII | re.IGNORECASE)
 
 
-class FetchKeys(HttpAccessKeys):
+class FetchKeys(HttpAccessKeys, S3Keys):
     """They stand under [models.NAME.updates]."""
 
     # A presigned address has its secret in the query.
     url: SecretStr | None = None
     poll: Period = default("5m")
     timeout: Period = default("1m")
-    endpoint: str | None = None
-    region: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
-    access_key_id: Annotated[str, Field(min_length=1)] | None = None
-    secret_access_key: SecretStr | None = None
-    secret_access_key_file: Path | None = None
     source: str | None = None
     topic: str | None = None
     status_topic: str | Literal[False] | None = None
@@ -109,12 +104,8 @@ class FetchKeys(HttpAccessKeys):
 
     def _check_s3(self) -> None:
         _ = self.bucket_and_key
-        if (self.access_key_id is None) == bool(self.secret_access_key or self.secret_access_key_file):
-            raise ValueError("`access_key_id` and `secret_access_key`, or its file, go together")
-        if self.endpoint is not None:
-            parts = urlsplit(self.endpoint)
-            if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc or parts.query:
-                raise ValueError("`endpoint` is not a server's address\nWrite https://HOST:PORT.")
+        if fault := self.s3_fault():
+            raise ValueError(fault[1])
 
     def _check_topics(self) -> None:
         if self.url:
