@@ -6,10 +6,11 @@ import math
 from contextlib import ExitStack
 from datetime import datetime
 
+import pyarrow.parquet
 from psycopg import sql
 
 from gateway.times import from_datetime, parse_time
-from hil import postgresql
+from hil import postgresql, s3
 from hil.harness import wait_until
 from hil.mosquitto import Mosquitto
 from hil.programs import run
@@ -166,11 +167,52 @@ class PostgresqlUpstream(Upstream):
         return [dict(zip([column.name for column in cursor.description], row, strict=True)) for row in cursor]
 
 
+class FolderUpstream(Upstream):
+    is_exactly_once = True
+
+    def __init__(self, servers, folder):
+        super().__init__()
+        self._root = folder / f"lake{next(_numbers)}"
+
+    def keys(self):
+        return {"url": f"file://{self._root}"}
+
+    def folder(self):
+        """One that holds the lake as it is now."""
+        return self._root
+
+    def read(self, source):
+        files = (self.folder() / source).rglob("*.parquet")
+        rows = [row for file in files for row in pyarrow.parquet.ParquetFile(file).read().to_pylist()]
+        return sorted(rows, key=lambda row: row["_seq"])
+
+
+class S3Upstream(FolderUpstream):
+    commit_marker = b"PAR1"
+    secret = s3.SECRET
+
+    def __init__(self, servers, folder):
+        super().__init__(servers, folder)
+        self.server, self.bucket = servers.get("s3", s3.S3Server), self._root.name
+        self.server.make_bucket(self.bucket)
+        self.proxy = self.enter_context(Proxy(self.server.port))
+        self.wrong_login = {"secret_access_key": f"{self.secret}-not"} if self.server.name == "MinIO" else None
+
+    def keys(self):
+        return self.server.drain_keys(self.bucket, "site 7/é+%41", self.proxy.port)
+
+    def folder(self):
+        self.server.download(self.bucket, self._root)
+        return self._root / "site 7/é+%41"
+
+
 UPSTREAMS = {
+    "folder": FolderUpstream,
+    "s3": S3Upstream,
     "http": HttpUpstream,
     "mqtt": MqttUpstream,
     "postgresql": PostgresqlUpstream,
 }
 # Those without a `proxy`, and those without an `impossible`.
-LOCAL = set()
-TAKE_ANY_ROW = set()
+LOCAL = {"folder"}
+TAKE_ANY_ROW = {"folder", "s3"}
