@@ -3,7 +3,7 @@
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
@@ -16,8 +16,9 @@ from gateway.core.engine import Engine
 from gateway.core.log import Effects, Instant, Origin
 from gateway.core.site import Site
 from gateway.errors import ConfigError, suggest
+from gateway.files.drained import as_stored
 from gateway.files.patterns import find_files
-from gateway.files.recordings import Record, Recording, find_recordings, merged_records
+from gateway.files.recordings import Record, Recording, merged_records, name_recordings, recognised
 from gateway.files.tables import load_initial_tables
 
 Outcome = Literal["rejected", "late", "set aside"]
@@ -58,7 +59,7 @@ def plan_batch(
         elif has_equals and name not in site.streams:
             raise ConfigError(f"there is no stream or table `{name}`", suggest(name, [*site.streams, *site.tables]))
     for_streams = [argument for argument in inputs if "=" not in argument or argument.partition("=")[0] not in tables]
-    recordings = find_recordings(site.streams, for_streams, delays)
+    recordings = name_recordings(site.streams, for_streams, delays)
     files = [recording.path for recording in recordings] + [path for paths in tables.values() for path in paths]
     files += [table.load for table in site.settings.tables.values() if table.load]
     planned = plan_outputs(site, outputs, files)
@@ -67,11 +68,11 @@ def plan_batch(
         if any(folder in path.resolve().parents for folder in folders):
             warn(f"{path} lies in an input folder, so the next run will read it as input")
     if condition is None:
-        return Batch(site, recordings, tables, None, planned)
+        return Batch(site, recognised(recordings), tables, None, planned)
     where = Where(condition, recordings, time.time_ns() // 1_000, warn)
     if not (wanted := list(filter(where.may_match, recordings))):
         warn("--where matches none of the files")
-    return Batch(site, wanted, tables, where, planned)
+    return Batch(site, recognised(wanted), tables, where, planned)
 
 
 def run_batch(batch: Batch, observer: Observer) -> None:
@@ -92,13 +93,34 @@ def run_files(batch: Batch, db: sqlite3.Connection, observer: Observer, writers:
 
     def origin_of(record: Record) -> Origin:
         stream = record.recording.stream
-        return Origin(stream.name, fault=record.fault) if record.fault else origins[stream]
+        if record.fault:
+            return Origin(stream.name, fault=record.fault)
+        return Origin(stream.name, arrived=record.arrived, is_row=True) if record.recording.drained else origins[stream]
 
-    has_times = any(recording.stream.clock for recording in batch.recordings)
-    return drive(engine, clock, clock.chunks(_records(batch, observer), has_times), origin_of, observer, writers)
+    has_times = any(recording.stream.clock or recording.drained for recording in batch.recordings)
+    with _taking_stored_values(site, batch.recordings):
+        return drive(engine, clock, clock.chunks(_records(batch, observer), has_times), origin_of, observer, writers)
+
+
+@contextmanager
+def _taking_stored_values(site: Site, recordings: Sequence[Recording]) -> Iterator[None]:
+    """The engine reads rows with a stream's `table`. One that other files need reads drained rows rightly too."""
+    tables = {name: stream.table for name, stream in site.streams.items()}
+    drained = [each for each in recordings if each.drained]
+    needed = {each.stream.name for each in recordings if each.configured and not each.drained}
+    for name in {each.stream.name for each in drained} - needed:
+        site.streams[name].table = as_stored(site.streams[name])
+    for recording in drained:
+        recording.stream = site.streams[recording.stream.name].table
+    try:
+        yield
+    finally:
+        for name, table in tables.items():
+            site.streams[name].table = table
 
 
 def scratch_engine(site: Site, db: sqlite3.Connection) -> Engine:
+    site.feeds.clear()  # nothing would ever drain their change logs
     engine = Engine(site, db, time.monotonic)
     engine.is_live = False
     return engine

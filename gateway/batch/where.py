@@ -3,6 +3,7 @@
 import re
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 from sqlglot import exp
@@ -32,16 +33,17 @@ class Where:
         add_functions(self._db, self._faults)
         self._db.create_function("now", 0, lambda: now)
         streams = dict.fromkeys(recording.stream for recording in recordings)
-        self._columns = {stream: _columns(stream, recordings) for stream in streams}
+        # By the streams' names, since files that a drain wrote are later given a stream of their own.
+        self._columns = {stream.name: _columns(stream, recordings) for stream in streams}
         self._for_files: dict[tuple[Stream, frozenset[str]], RowSql] = {}
-        self._for_rows: dict[Stream, RowSql] = {}
-        self._fields = {stream: {field.name: field for field in stream.fields} for stream in streams}
+        self._for_rows: dict[str, RowSql] = {}
+        self._fields_of = cache(lambda stream: {field.name: field for field in stream.fields})
         with located("--where"):
             self._statement = Statement(f"SELECT ({text}\n)")
             if not text.strip() or [type(each) for each in self._statement.tree.expressions] != [exp.Paren]:
                 raise ConfigError("it is not one condition", "Write what follows WHERE, such as amount > 0.")
             self._condition = self._statement.tree.expressions[0]
-            lacking = {stream: self._unknown(self._condition, self._columns[stream]) for stream in streams}
+            lacking = {stream: self._unknown(self._condition, self._columns[stream.name]) for stream in streams}
             if streams and all(lacking.values()):
                 name = min(lacking.values(), key=len)[0]
                 known = [column for columns in self._columns.values() for column in columns]
@@ -52,17 +54,17 @@ class Where:
                 if names:
                     warn(f"--where takes every row of `{stream.name}`, which has no `{names[0]}`")
                 else:
-                    self._for_rows[stream] = self._compile(self._statement.written(self._condition), stream)
+                    self._for_rows[stream.name] = self._compile(self._statement.written(self._condition), stream)
 
     def may_match(self, recording: Recording) -> bool:
         """Judged by its path alone."""
         stream = recording.stream
-        if stream not in self._for_rows:
+        if stream.name not in self._for_rows:
             return True
-        known = frozenset(self._columns[stream].keys() - stream.columns.keys() | recording.given.keys())
+        known = frozenset(self._columns[stream.name].keys() - stream.columns.keys() | recording.given.keys())
         if (stream, known) not in self._for_files:
             self._for_files[stream, known] = self._compile(self._at_best(self._condition, known, True), stream)
-        sql, fields = self._for_files[stream, known], self._fields[stream]
+        sql, fields = self._for_files[stream, known], self._fields_of(stream)
         try:
             values = [
                 fields[name].convert(recording.given[name]) if name in fields else recording.partition.get(name)
@@ -76,7 +78,7 @@ class Where:
         """A row that cannot be judged is let through, to be rejected with its reason."""
         for record in records:
             recording = record.recording
-            sql, fields = self._for_rows.get(recording.stream), self._fields[recording.stream]
+            sql, fields = self._for_rows.get(recording.stream.name), self._fields_of(recording.stream)
             if sql and not record.fault:
                 try:
                     values = [
@@ -100,7 +102,7 @@ class Where:
 
     def _compile(self, text: str, stream: Stream) -> RowSql:
         """Each column is cast, so that it compares as in a table: `month = 5` and `month = '05'` both hold."""
-        columns, statement = self._columns[stream], Statement(f"SELECT {text}\n")
+        columns, statement = self._columns[stream.name], Statement(f"SELECT {text}\n")
         for column in statement.tree.find_all(exp.Column):
             name = lookup(columns, column.name) or column.name
             if columns[name] in ("int", "float", "text"):

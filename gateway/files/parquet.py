@@ -35,7 +35,7 @@ class ParquetFile:
 
     def __init__(self, path: Path, stream: Stream, given: Collection[str], advance: Callable[[float], None]) -> None:
         self._path, self._advance = path, advance
-        with self._opened() as file:
+        with open_parquet(self._path) as file:
             header = file.schema_arrow.names
         fields = [field for field in stream.fields if field.name not in given]
         has_waveforms = any(field.kind == "floats" for field in fields)
@@ -56,10 +56,10 @@ class ParquetFile:
         keys = [path[0] for path in paths]
         is_flat = all(len(path) == 1 and isinstance(path[0], str) for path in paths)
         wanted = list({name for _, name in self._flat} | {str(field.path[0]) for field in self._nested})
-        with self._opened() as file:
+        with open_parquet(self._path) as file:
             done = 0
             for block in file.iter_batches(self._rows_per_block, columns=wanted, use_threads=False):
-                columns = [_values(block[name], field) for field, name in self._flat]
+                columns = [column_values(block[name], field) for field, name in self._flat]
                 for field in self._nested:
                     columns.append([follow(each, field.path[1:]) for each in block[field.path[0]].to_pylist()])
                 for row in zip(*columns, strict=True):
@@ -70,26 +70,27 @@ class ParquetFile:
                     yield done, body
                 self._advance(done / max(1, file.metadata.num_rows))
 
-    @contextmanager
-    def _opened(self) -> Iterator[Any]:
-        import pyarrow
-        import pyarrow.parquet
 
-        with ExitStack() as stack:
-            source: Any = stack.enter_context(open_bytes(self._path))
-            if isinstance(source, GzipFile):
-                # Parquet is read by seeking, which gzip can do only by starting over.
-                packed, source = source, stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(packed, source)
-            try:
-                yield pyarrow.parquet.ParquetFile(
-                    source, buffer_size=_BUFFER_BYTES, pre_buffer=False, coerce_int96_timestamp_unit="us"
-                )
-            except (pyarrow.ArrowException, ValueError, OverflowError) as error:
-                raise GatewayError(f"{self._path} cannot be read as Parquet: {error}") from None
+@contextmanager
+def open_parquet(path: Path) -> Iterator[Any]:
+    import pyarrow
+    import pyarrow.parquet
+
+    with ExitStack() as stack:
+        source: Any = stack.enter_context(open_bytes(path))
+        if isinstance(source, GzipFile):
+            # Parquet is read by seeking, which gzip can do only by starting over.
+            packed, source = source, stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(packed, source)
+        try:
+            yield pyarrow.parquet.ParquetFile(
+                source, buffer_size=_BUFFER_BYTES, pre_buffer=False, coerce_int96_timestamp_unit="us"
+            )
+        except (pyarrow.ArrowException, ValueError, OverflowError) as error:
+            raise GatewayError(f"{path} cannot be read as Parquet: {error}") from None
 
 
-def _values(column: Any, field: Field) -> list[Any]:
+def column_values(column: Any, field: Field) -> list[Any]:
     """As JSON would hold them."""
     import pyarrow
     from pyarrow import types
@@ -101,6 +102,11 @@ def _values(column: Any, field: Field) -> list[Any]:
         zone = getattr(kind, "tz", None)
         counts = column.cast(pyarrow.timestamp("us", zone), safe=False).cast(pyarrow.int64()).to_pylist()
         return _times(counts, field, has_zone=zone is not None)
+    if types.is_list(kind) and types.is_float32(kind.value_type):
+        from gateway.waveforms.samples import as_list
+
+        waveforms = (each.values.to_numpy(zero_copy_only=False) if each.is_valid else None for each in column)
+        return [None if samples is None else as_list(samples.tobytes()) for samples in waveforms]
     if types.is_float32(kind):
         # By way of text, so that 0.1 stays 0.1.
         column = column.cast(pyarrow.string()).cast(pyarrow.float64())

@@ -1,12 +1,14 @@
 """`STREAM=PATH` arguments: the files that they name, read as events in order of time."""
 
-import heapq
 import re
 import resource
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
+from operator import attrgetter
 from pathlib import Path
 from time import time_ns
 from typing import Any
@@ -18,13 +20,15 @@ from gateway.decode.json_format import parse_json
 from gateway.decode.paths import JsonPath, follow, place
 from gateway.decode.stream import Stream
 from gateway.errors import ConfigError, EventError, GatewayError, suggest
+from gateway.files.drained import Drained, drained_rows, recognise
+from gateway.files.merging import merged
 from gateway.files.messages import holds_messages, read_messages, rows_of_csv, rows_of_message
 from gateway.files.parquet import ParquetFile, is_parquet
 from gateway.files.patterns import captured_names, find_files, partition_of
 from gateway.files.routine import MICROSECONDS_UNMISTAKABLE
 from gateway.files.tabular import TabularFile
 from gateway.files.text import open_text, share_read
-from gateway.times import DAY, EARLIEST, parse_duration
+from gateway.times import DAY, EARLIEST, LATEST, parse_duration
 
 _LINES_BETWEEN_REPORTS = 1_000
 
@@ -40,6 +44,9 @@ class Recording:
     partition: Mapping[str, str | None] = field(default_factory=dict)
     # The stream as it is configured, if `stream` is its `table`.
     configured: Stream | None = None
+    # Those of `given` that the pattern names.
+    captured: Mapping[str, str] = field(default_factory=dict)
+    drained: Drained | None = None
     share_read: float = 0.0
 
     def advance(self, share: float) -> None:
@@ -57,9 +64,17 @@ class Record(msgspec.Struct, gc=False):
     fault: str | None = None
     # If the file has messages that are not simply rows: on the first row of each, the message; on the others, nothing.
     message: bytes | None = None
+    # If a drain wrote it: its `_seq` and `_arrived` in that gateway.
+    seq: int = 0
+    arrived: int | None = None
 
 
 def find_recordings(streams: Mapping[str, Stream], arguments: Sequence[str], delays: Sequence[str]) -> list[Recording]:
+    return recognised(name_recordings(streams, arguments, delays))
+
+
+def name_recordings(streams: Mapping[str, Stream], arguments: Sequence[str], delays: Sequence[str]) -> list[Recording]:
+    """No file is opened, so those that are kept have yet to be `recognised`."""
     postponed = {}
     for stream, duration in (_split(streams, argument, "7d") for argument in delays):
         try:
@@ -80,28 +95,75 @@ def allow_many_open_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
+def recognised(recordings: Sequence[Recording]) -> list[Recording]:
+    """Notes which files a drain wrote. Of a lake that has other sources too, only the stream's own files are kept."""
+    sources = defaultdict[str, set[str]](set)
+    for recording in recordings:
+        with reading(recording.path):
+            recording.drained = recognise(recording.path)
+        if recording.drained:
+            recording.given = recording.captured
+            sources[recording.stream.name].add(recording.drained.label.source.lower())
+    for name, found in sources.items():
+        if len(found) > 1 and name.lower() not in found:
+            cause = f"the files for `{name}` were drained from several sources: {', '.join(sorted(found))}"
+            raise ConfigError(cause, "Name the folder of one.")
+    return [
+        each
+        for each in recordings
+        if not each.drained
+        or len(sources[each.stream.name]) == 1
+        or each.drained.label.source.lower() == each.stream.name.lower()
+    ]
+
+
 def merged_records(recordings: Sequence[Recording], warn: Callable[[str], None]) -> Iterator[Record]:
-    """Each file in its own order, and the files interleaved by time. A file is open only while it is due."""
-    waiting: list[tuple[int, int, Record | None, Iterator[Record]]] = []
-    for number, recording in enumerate(recordings):
-        if first := next(_records(recording, warn), None):
-            waiting.append((first.arrival, number, None, _without_spikes(_records(recording, lambda _: None))))
+    """Each file in its own order, and the files interleaved by time. What one gateway drained counts as one file."""
+    # Other files know nothing of when their rows arrived.
+    by_arrival = all(each.drained and not each.delay for each in recordings)
+    warn = cache(warn)
+    gateways = defaultdict[tuple[str, int], list[Recording]](list)
+    sequences = []
+    for recording in recordings:
+        if recording.drained:
+            gateways[recording.drained.label.gateway, recording.delay].append(recording)
+        elif first := next(_records(recording, warn), None):
+            sequences.append((first.arrival, _without_spikes(_records(recording, lambda _: None))))
             recording.advance(0.0)
         else:
             warn(f"{recording.path} has no rows")
-    heapq.heapify(waiting)
-    while len(waiting) > 1:
-        _, number, record, rest = waiting[0]
-        if record:
-            yield record
-        if following := next(rest, None):
-            heapq.heapreplace(waiting, (following.arrival, number, following, rest))
-        else:
-            heapq.heappop(waiting)
-    for _, _, record, rest in waiting:
-        if record:
-            yield record
-        yield from rest
+    sequences += [(EARLIEST, _without_spikes(_as_taken(files, by_arrival, warn))) for files in gateways.values()]
+    yield from merged(sequences, attrgetter("arrival"))
+
+
+def _as_taken(recordings: Sequence[Recording], by_arrival: bool, warn: Callable[[str], None]) -> Iterator[Record]:
+    """One gateway's runs, one after another. After a restore, a run uses numbers that an earlier one had."""
+    runs = defaultdict[str, list[tuple[Drained, Recording]]](list)
+    for drained, recording in sorted(
+        ((each.drained, each) for each in recordings if each.drained),
+        key=lambda pair: (pair[0].first_seq, pair[0].first_arrived),
+    ):
+        runs[drained.label.origin].append((drained, recording))
+    for files in runs.values():
+        sequences = ((drained.first_seq, _drained_records(each, by_arrival, warn)) for drained, each in files)
+        yield from merged(sequences, attrgetter("seq"))
+
+
+def _drained_records(recording: Recording, by_arrival: bool, warn: Callable[[str], None]) -> Iterator[Record]:
+    stream, encode = recording.stream, msgspec.json.Encoder().encode
+    given = [(field.path, recording.given[field.name]) for field in stream.fields if field.name in recording.given]
+
+    def warn_of(missing: list[str]) -> None:
+        if missing:
+            warn(f"some files of `{stream.name}` have no column for {', '.join(missing)}; they are NULL")
+
+    with reading(recording.path):
+        rows = drained_rows(recording.path, stream, recording.given, recording.advance, warn_of)
+        for line, (seq, time, arrived, body) in enumerate(rows, 1):
+            for path, value in given:
+                body = place(body, path, value)
+            arrival = min(max((arrived if by_arrival else time) + recording.delay, EARLIEST), LATEST)
+            yield Record(recording, line, arrival, body, encode(body), None, None, seq, arrived)
 
 
 def _without_spikes(records: Iterator[Record]) -> Iterator[Record]:
@@ -139,7 +201,7 @@ def _expand(stream: Stream, pattern: str, delay: int) -> Iterator[Recording]:
         partition = {fields.get(plain_name(key), key): value for key, value in partition_of(path).items()}
         given = {name: value for name, value in partition.items() if name in stream.columns}
         configured = None if stream.table is stream else stream
-        yield Recording(stream.table, path, given | captured, delay, partition, configured)
+        yield Recording(stream.table, path, given | captured, delay, partition, configured, captured)
 
 
 @contextmanager
