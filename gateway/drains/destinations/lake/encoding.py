@@ -26,6 +26,10 @@ _TYPES = {
 }
 
 
+# Its own allocator holds on to tens of MiB between parcels.
+pyarrow.set_memory_pool(pyarrow.system_memory_pool())
+
+
 class _NoPandas:
     def find_spec(self, name: str, *_: Any, **__: Any) -> None:
         if name == "pandas":
