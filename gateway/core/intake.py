@@ -138,7 +138,9 @@ class Intake:
         else:
             decoded = stream.decode(captures, payloads)
         arrivals = [origin.arrival(effects.now) for origin in origins]
-        return _frame(stream, seqs, decoded, arrivals, effects, is_live)
+        # A drained row says when it arrived, so it is known to have been live.
+        was_live = is_live or (is_row and origins[0].arrived is not None)
+        return _frame(stream, seqs, decoded, arrivals, effects, was_live)
 
 
 def _frame(

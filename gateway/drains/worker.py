@@ -130,6 +130,7 @@ def main() -> None:
     # A service manager signals every process of the service. The daemon says when to stop.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Arrow's own holds on to what it frees
     connection = socket.socket(fileno=0)
     connection.setblocking(True)
     daemon = Daemon(connection)
