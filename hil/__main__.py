@@ -11,6 +11,8 @@ from pathlib import Path
 
 from gateway.errors import ConfigError
 from hil import full_disk, ledger, models, power
+from hil.drains import budget
+from hil.drains import rig as drains
 from hil.failure import Failure
 from hil.firmware import rig as firmware
 from hil.firmware.flags import add_flags, read_flags
@@ -27,8 +29,10 @@ RIGS: dict[str, Callable[..., None]] = {
     "firmware": firmware.run,
     "noise": noise.run,
     "mesh": mesh.run,
+    "drains": drains.run,
+    "budget": budget.run,
 }
-_NEED_ROOT = {"power", "full-disk", "models", "mesh"}
+_NEED_ROOT = {"power", "full-disk", "models", "mesh", "drains"}
 _LEFT_NAMESPACE = "HIL_LEFT_MOUNT_NAMESPACE"
 _LOG_LINES_SHOWN = 15
 

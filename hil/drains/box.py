@@ -1,0 +1,78 @@
+"""A gateway together with its drains' processes."""
+
+import json
+import os
+import select
+import signal
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hil.failure import require
+from hil.harness import Gateway
+
+_SECONDS_TO_END = 15
+
+
+class Box(Gateway):
+    def drain_pids(self) -> list[int]:
+        if not self.process or self.process.poll() is not None:
+            return []
+        pids = []
+        for child in Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split():
+            with suppress(OSError):
+                if b"gateway.drains.worker" in Path(f"/proc/{child}/cmdline").read_bytes():
+                    pids.append(int(child))
+        return pids
+
+    def kill(self) -> None:
+        """Only the daemon is killed. Its drains must end by themselves."""
+        drains = _handles(self.drain_pids())
+        super().kill()
+        _await_ends(drains)
+
+    def kill_drains(self) -> int:
+        for handle in (drains := _handles(self.drain_pids())):
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(handle, signal.SIGKILL)
+        _await_ends(drains)
+        return len(drains)
+
+    def command_line(self, *arguments: str | Path) -> None:
+        done = self.cli(*arguments)
+        require(done.returncode == 0, f"`gateway {arguments[0]}` failed: {done.stderr.strip()}")
+
+    def flush(self, seconds: float = 60) -> None:
+        """As `gateway drain flush`, without the time that a command takes to start."""
+        status, answer = self.request("/v1/drains/flush", {"timeout_seconds": seconds})
+        require(status == 200, f"the flush failed: {answer.decode()}")
+
+    def hurry(self) -> None:
+        """Drains stop backing off."""
+        self.request("/v1/drains/flush", {"timeout_seconds": 0})
+
+    def counts(self, name: str) -> dict[str, int]:
+        """For each drain, the total over its sources of `waiting`, `delivered`, `set_aside` or `dropped`."""
+        drains = self.status()["drains"]
+        return {drain: sum(each[name] for each in its["from"].values()) for drain, its in drains.items()}
+
+
+def drain_section(name: str, keys: Mapping[str, Any]) -> str:
+    return f"\n[drains.{name}]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
+
+
+def _handles(pids: Iterable[int]) -> list[int]:
+    """Unlike a number, a handle never comes to mean another process."""
+    handles = []
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            handles.append(os.pidfd_open(pid))
+    return handles
+
+
+def _await_ends(handles: list[int]) -> None:
+    have_ended = [select.select([handle], [], [], _SECONDS_TO_END)[0] for handle in handles]
+    for handle in handles:
+        os.close(handle)
+    require(all(have_ended), "a drain's process does not end")
