@@ -81,10 +81,10 @@ class PostgresqlServer:
         self.kill()
         shutil.rmtree(self.folder)
 
-    def connect(self, database: str = "postgres") -> psycopg.Connection[tuple[Any, ...]]:
-        return psycopg.connect(
-            host="127.0.0.1", port=self.port, user=USER, password=PASSWORD, dbname=database, autocommit=True
-        )
+    def connect(self, **options: Any) -> psycopg.Connection[tuple[Any, ...]]:
+        """As the superuser, to the database `postgres`."""
+        login = {"host": "127.0.0.1", "port": self.port, "user": USER, "password": PASSWORD, "dbname": "postgres"}
+        return psycopg.connect(autocommit=True, **(login | options))
 
     def _create(self) -> None:
         login = [f"--username={USER}", f"--pwfile={self.add_file('password', PASSWORD.encode())}"]

@@ -75,22 +75,21 @@ class WebClient:
             self._proxy = split_address(setup, "proxy", address, ("http",), "Write http://HOST:PORT.")
         check_tls(setup, self._uses_tls, "https")
         self._channel: Channel | None = None
-        self._used_at = 0.0
+        self._used_at, self._has_answered = 0.0, False
 
-    def connect(self) -> bool:
-        """Whether a new connection was needed. `request` calls this itself."""
+    def connect(self) -> None:
+        """Unless the connection is still good. `request` calls this itself."""
         if channel := self._channel:
             channel.listen()
             if not (channel.unread or channel.ended) and time.monotonic() - self._used_at < _LONGEST_IDLE_SECONDS:
-                return False
+                return
         self.close()
         try:
             self._open()
         except BaseException:
             self.close()
             raise
-        self._used_at = time.monotonic()
-        return True
+        self._used_at, self._has_answered = time.monotonic(), False
 
     def request(
         self, method: str, url: str, body: bytes | memoryview = b"", headers: Mapping[str, str] | None = None
@@ -107,7 +106,8 @@ class WebClient:
         if self._proxy and not self._uses_tls:
             target, own = f"http://{self._authority}{target}", own | _proxy_login(self._proxy)
         head = _head(method, target, own, headers or {})
-        if not self.connect():
+        self.connect()
+        if self._has_answered:
             with suppress(HungUp):
                 return self._exchange(method, head, body)
             self.connect()
@@ -142,7 +142,7 @@ class WebClient:
             reply, may_go_on = self._read(self._channel, method)
             if not is_whole and reply.status < HTTPStatus.MULTIPLE_CHOICES:
                 raise Outage("it closed the connection before it had the whole request")
-            is_reusable, self._used_at = is_whole and may_go_on, time.monotonic()
+            is_reusable, self._used_at, self._has_answered = is_whole and may_go_on, time.monotonic(), True
             return reply
         finally:
             if not is_reusable:
