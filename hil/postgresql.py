@@ -84,7 +84,8 @@ class PostgresqlServer:
     def connect(self, **options: Any) -> psycopg.Connection[tuple[Any, ...]]:
         """As the superuser, to the database `postgres`."""
         login = {"host": "127.0.0.1", "port": self.port, "user": USER, "password": PASSWORD, "dbname": "postgres"}
-        return psycopg.connect(autocommit=True, **(login | options))
+        keys: dict[str, Any] = {**login, **options}
+        return psycopg.connect(autocommit=True, **keys)
 
     def _create(self) -> None:
         login = [f"--username={USER}", f"--pwfile={self.add_file('password', PASSWORD.encode())}"]
