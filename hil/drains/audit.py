@@ -14,7 +14,7 @@ _TIME = ("TIMESTAMP WITH TIME ZONE", "timestamp with time zone")
 _EVERY_ROW = {"_row_id": _TEXT, "_gateway": _TEXT, "_seq": _INT, "_time": _TIME}
 _TYPES = {
     "readings": {"serial": _INT, "sensor": _TEXT, "ts": _TIME, "_arrived": _TIME, "level": _FLOAT, "note": _TEXT}
-    | {"value": _INT, "is_warm": ("BOOLEAN", "boolean"), "wave": ("FLOAT[]", "real[]")},
+    | {"value": _INT, "warm": ("BOOLEAN", "boolean"), "wave": ("FLOAT[]", "real[]")},
     "means": {"serial": _INT, "sensor": _TEXT, "mean": _FLOAT},
     "totals": {"_op": _TEXT, "sensor": _TEXT, "serial": _INT, "total": _INT, "_old_total": _INT},
     "alarms": {"state": _TEXT, "name": _TEXT, "key": _TEXT, "raised_at": _TIME, "acknowledged_at": _TIME},

@@ -4,6 +4,7 @@ import json
 import os
 import select
 import signal
+import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -45,8 +46,11 @@ class Box(Gateway):
 
     def flush(self, seconds: float = 60) -> None:
         """As `gateway drain flush`, without the time that a command takes to start."""
-        status, answer = self.request("/v1/drains/flush", {"timeout_seconds": seconds})
-        require(status == 200, f"the flush failed: {answer.decode()}")
+        deadline = time.monotonic() + seconds
+        # In pieces, since a request gives up after a minute.
+        while (reply := self.request("/v1/drains/flush", {"timeout_seconds": min(seconds, 30)}))[0] != 200:
+            is_in_time = b"not delivered everything yet" in reply[1] and time.monotonic() < deadline
+            require(is_in_time, f"the flush failed: {reply[1].decode()}")
 
     def hurry(self) -> None:
         """Drains stop backing off."""

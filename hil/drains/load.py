@@ -21,7 +21,7 @@ SITE = """
 topic = "sensors/{sensor}"
 id = "serial"
 time = "ts"
-fields = { serial = "int", ts = "time", value = "int", level = "float", is_warm = "bool", note = "text", wave = "floats" }
+fields = { serial = "int", ts = "time", value = "int", level = "float", warm = "bool", note = "text", wave = "floats" }
 
 [pipelines.means]
 sql = "SELECT serial, sensor, avg(value) OVER (PARTITION BY sensor ROWS 7 PRECEDING) AS mean FROM readings"
@@ -41,7 +41,7 @@ class Reading(NamedTuple):
     ts: int
     value: int
     level: float | None
-    is_warm: bool
+    warm: bool
     note: str
     wave: tuple[float, ...]
 
