@@ -1,5 +1,7 @@
 """What a drain takes from the database, and what stays there for it."""
 
+from itertools import pairwise
+
 import pytest
 
 from gateway.core.meta import write_meta
@@ -194,7 +196,7 @@ def test_large_rows_are_deleted_a_few_at_a_time(site):
     while left[-1]:
         gateway.feed(tick=len(left) == 1)
         left += gateway.column("SELECT count(*) FROM s")
-    assert max(a - b for a, b in zip(left, left[1:], strict=False) if a > 20_000) <= 4 and len(left) < 45
+    assert max(a - b for a, b in pairwise(left) if a > 20_000) <= 4 and len(left) < 45
 
 
 def test_dropping_drained_rows_spares_the_rest_and_keeps_windows_right(site):
