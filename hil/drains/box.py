@@ -5,8 +5,8 @@ import os
 import select
 import signal
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,18 +27,30 @@ class Box(Gateway):
                     pids.append(int(child))
         return pids
 
+    @contextmanager
+    def drains_ending(self) -> Iterator[list[int]]:
+        """Gives handles on their processes, which unlike numbers never come to mean others. It waits for their end."""
+        with ExitStack() as stack:
+            handles = []
+            for pid in self.drain_pids():
+                with suppress(ProcessLookupError):
+                    handles.append(os.pidfd_open(pid))
+                    stack.callback(os.close, handles[-1])
+            yield handles
+            have_ended = all(select.select([handle], [], [], _SECONDS_TO_END)[0] for handle in handles)
+            require(have_ended, "a drain's process does not end")
+
     def kill(self) -> None:
         """Only the daemon is killed. Its drains must end by themselves."""
-        drains = _handles(self.drain_pids())
-        super().kill()
-        _await_ends(drains)
+        with self.drains_ending():
+            super().kill()
 
     def kill_drains(self) -> int:
-        for handle in (drains := _handles(self.drain_pids())):
-            with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(handle, signal.SIGKILL)
-        _await_ends(drains)
-        return len(drains)
+        with self.drains_ending() as handles:
+            for handle in handles:
+                with suppress(ProcessLookupError):
+                    signal.pidfd_send_signal(handle, signal.SIGKILL)
+        return len(handles)
 
     def command_line(self, *arguments: str | Path) -> None:
         done = self.cli(*arguments)
@@ -64,19 +76,3 @@ class Box(Gateway):
 
 def drain_section(name: str, keys: Mapping[str, Any]) -> str:
     return f"\n[drains.{name}]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
-
-
-def _handles(pids: Iterable[int]) -> list[int]:
-    """Unlike a number, a handle never comes to mean another process."""
-    handles = []
-    for pid in pids:
-        with suppress(ProcessLookupError):
-            handles.append(os.pidfd_open(pid))
-    return handles
-
-
-def _await_ends(handles: list[int]) -> None:
-    have_ended = [select.select([handle], [], [], _SECONDS_TO_END)[0] for handle in handles]
-    for handle in handles:
-        os.close(handle)
-    require(all(have_ended), "a drain's process does not end")

@@ -117,12 +117,12 @@ class _Rig:
             remote.proxy.misbehave(self._dice.getrandbits(32), _BYTES_BETWEEN_FAULTS[name])
         with self._sensors.publishing(box, READINGS_PER_SECOND):
             before = box.counts("delivered")
-            box.hurry()
 
             def have_all_delivered() -> bool:
+                box.hurry()
                 return all(count > before[name] for name, count in box.counts("delivered").items())
 
-            wait_until(have_all_delivered, "every drain to deliver", seconds=60, pause=0.1)
+            wait_until(have_all_delivered, "every drain to deliver", seconds=60, pause=0.2)
             time.sleep(self._dice.uniform(0.1, 0.6))
             fault()
         if box.process and box.process.poll() is not None:
@@ -138,18 +138,20 @@ class _Rig:
         self._struck["drains killed"] += killed
 
     def _cut_power(self) -> None:
-        self._lake_disk.cut_power()
-        self._disk.cut_power()
-        self._box.kill()
+        with self._box.drains_ending():
+            self._lake_disk.cut_power()
+            self._disk.cut_power()
+            # So that some readings are surely in flight.
+            time.sleep(5 / READINGS_PER_SECOND)
+            self._box.kill()
         self._disk.restore_power()
         self._lake_disk.restore_power()
         self._struck["power cuts"] += 1
 
     def _reload(self) -> None:
-        before = self._box.drain_pids()
-        self._box.file.write_text(self._site(every="500ms"))
-        self._box.command_line("reload")
-        wait_until(lambda: set(before).isdisjoint(self._box.drain_pids()), "the drains to be replaced")
+        with self._box.drains_ending():
+            self._box.file.write_text(self._site(every="500ms"))
+            self._box.command_line("reload")
         self._struck["reloads"] += 1
 
     def _back_up_in_an_outage(self) -> None:
