@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Generic, TypeVar
+from urllib.parse import quote
 
 MAX_TOPIC_BYTES = 65_535
 MAX_TOPIC_LEVELS = 200
@@ -28,6 +29,11 @@ def is_topic(topic: str) -> bool:
 
 def is_level(text: str) -> bool:
     return not _NOT_IN_LEVEL.search(text)
+
+
+def as_level(text: str) -> str:
+    """Percent-encoded as far as a topic needs it."""
+    return "".join(each if is_level(each) and each != "%" else quote(each, safe="") for each in text)
 
 
 def is_filter(topic_filter: str) -> bool:

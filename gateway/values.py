@@ -34,6 +34,11 @@ def for_json(kind: Kind, values: Sequence[Any]) -> Sequence[Any]:
     return values
 
 
+def readable(values: Sequence[Any]) -> list[Any]:
+    """For people: a BLOB as the text that it most likely is."""
+    return [value.decode(errors="backslashreplace") if type(value) is bytes else value for value in values]
+
+
 def is_waveform(value: Any) -> TypeGuard[bytes]:
     return type(value) is bytes and len(value) % 4 == 0
 

@@ -10,6 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from gateway.api.drains import DrainRoutes
+from gateway.api.live import LiveRoutes
 from gateway.api.models import ModelRoutes
 from gateway.api.operations import OperationRoutes
 from gateway.api.peers import PeerRoutes
@@ -37,7 +38,7 @@ class HttpServer:
         runner: Runner,
         token: str,
         requests: Requests,
-        routes: Sequence[OperationRoutes | ModelRoutes | PeerRoutes | DrainRoutes],
+        routes: Sequence[OperationRoutes | ModelRoutes | PeerRoutes | DrainRoutes | LiveRoutes],
         status: Callable[[], dict[str, Any]],
     ) -> None:
         self._batches, self._requests, self._status = runner, requests, status

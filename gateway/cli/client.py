@@ -15,7 +15,11 @@ from gateway.errors import ConfigError, GatewayError
 _SECONDS_TO_ANSWER = 30
 
 
-class NotRunning(GatewayError):
+class Unreachable(GatewayError):
+    """The daemon gave no answer, or broke it off."""
+
+
+class NotRunning(Unreachable):
     def __init__(self, settings: Settings) -> None:
         super().__init__(
             f"no gateway is running on {settings.data_dir}\n  Start it with `gateway run -c {settings.file}`."
@@ -54,4 +58,4 @@ def _exchange(settings: Settings, path: str, body: Any, seconds: float | None) -
     except ConnectionRefusedError:
         raise NotRunning(settings) from None
     except (OSError, http.client.HTTPException, msgspec.DecodeError) as error:
-        raise GatewayError(f"the gateway on port {contact.http_port} did not answer: {error}") from None
+        raise Unreachable(f"the gateway on port {contact.http_port} did not answer: {error}") from None

@@ -16,6 +16,7 @@ from gateway.cli.drain import drain
 from gateway.cli.model import model
 from gateway.cli.options import AsJson, ConfigFile
 from gateway.cli.peer import peer
+from gateway.cli.watch import watch
 from gateway.errors import ConfigError, GatewayError
 
 app = typer.Typer(
@@ -186,6 +187,7 @@ def load(
 
 
 app.command()(batch)
+app.command()(watch)
 app.command()(backup)
 app.command()(restore)
 app.command()(operations.reload)

@@ -10,13 +10,26 @@ from gateway.config.streams import FieldType
 from gateway.config.types import Microseconds, Name, Names, Pattern, Section, as_list, default
 
 
+class _Topical(Section):
+    @model_validator(mode="before")
+    @classmethod
+    def _just_a_topic(cls, value: Any) -> Any:
+        return {"topic": value} if isinstance(value, str) else value
+
+
+class Mirror(_Topical):
+    topic: Pattern
+    to: str | None = None
+
+
 class Table(Section):
     columns: str
     load: Path | None = None
     replicate: bool | dict[str, Rule] = False
+    mirror: Mirror | None = None
 
 
-class Publish(Section):
+class Publish(_Topical):
     # A serial port that takes lines needs none.
     topic: Pattern | None = None
     to: str | None = None
@@ -26,11 +39,6 @@ class Publish(Section):
     alarm: str | None = None
     retain: bool = False
     expires: Microseconds | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _just_a_topic(cls, value: Any) -> Any:
-        return {"topic": value} if isinstance(value, str) else value
 
 
 class PatternStep(Section):

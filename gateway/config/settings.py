@@ -35,6 +35,9 @@ class Limits(Section):
     statement_time: Microseconds = default("1s")
     query_time: Microseconds = default("30s")
     query_rows: Count = 1_000_000
+    subscriptions: Count = 2_000
+    live_keys: Count = 100_000
+    live_rows: Count = 1_000_000
 
 
 class Settings(Section):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from gateway.config import streams
 from gateway.config.settings import Settings
 from gateway.core.drained import FeedPlan, check_places, plan_feeds
+from gateway.core.mirrored import check_mirror
 from gateway.core.pipeline import Pipeline, Stages
 from gateway.core.replicated import check_adds_once, check_closes_alike, check_table_name, check_wait
 from gateway.core.steps.alarm import BUILT_IN_ALARMS, AlarmPlan
@@ -41,8 +42,8 @@ class Site:
         self.pipelines: dict[str, Pipeline] = {}
         self.feeds: list[FeedPlan] = []
         self._logs: dict[str, Log] = {}
-        self._sandbox = Sandbox()
-        self.catalog = self._sandbox.catalog
+        self.sandbox = Sandbox()
+        self.catalog = self.sandbox.catalog
         with located(file=str(settings.file)):
             self._compile()
 
@@ -56,6 +57,8 @@ class Site:
     def published_topics(self, to: str | None) -> list[TopicPattern]:
         topics = [each.topic for pipeline in self.pipelines.values() for each in pipeline.destinations if each.to == to]
         alarms = [alarm.name for alarm in self.alarms if alarm.to == to] + [*BUILT_IN_ALARMS] * (to is None)
+        mirrors = [table.mirror for table in self.settings.tables.values() if table.mirror]
+        topics += [TopicPattern(mirror.topic) for mirror in mirrors if mirror.to == to]
         return topics + [TopicPattern(f"alarms/{name}/{{key}}") for name in alarms]
 
     def lookups(self) -> Iterator[Lookup]:
@@ -66,7 +69,7 @@ class Site:
         settings = self.settings
         self._check_names()
         for name in ("rejects", "alarms"):
-            self._sandbox.add_table(name, log_definition(BUILT_IN[name], typed=True), BUILT_IN[name])
+            self.sandbox.add_table(name, log_definition(BUILT_IN[name], typed=True), BUILT_IN[name])
         for name, stream in settings.streams.items():
             if stream.source is not None and stream.source not in settings.sources:
                 fix = suggest(stream.source, settings.sources)
@@ -74,18 +77,19 @@ class Site:
             self.streams[name] = Stream(name, stream, settings.sources.get(stream.source or ""))
             self._logs[name] = Log(name, event_time=stream.time)
             columns = stream_columns(self.streams[name])
-            self._sandbox.add_table(name, log_definition(columns, typed=True), columns)
+            self.sandbox.add_table(name, log_definition(columns, typed=True), columns)
         for name, table in settings.tables.items():
             with located(f"tables.{name}.columns"):
-                self.tables[name] = declare_table(name, table.columns, self._sandbox)
+                self.tables[name] = declare_table(name, table.columns, self.sandbox)
         for name in self.tables:
             with located(f"tables.{name}.columns"):
-                self._sandbox.check(f"DELETE FROM {quoted(name)}", may_write=True)
+                self.sandbox.check(f"DELETE FROM {quoted(name)}", may_write=True)
                 self._linked({name})
+            check_mirror(name, settings, self.sandbox)
             if (replicate := settings.tables[name].replicate) is not False:
                 check_table_name(name)
                 rules = {} if replicate is True else replicate
-                self.merging[name] = compile_merging(name, self.tables[name], rules, self._sandbox)
+                self.merging[name] = compile_merging(name, self.tables[name], rules, self.sandbox)
         for name in (name for name in settings.models if name not in self.models):
             with located(f"models.{name}"):
                 self.models[name] = _load_slot(name, settings)
@@ -95,7 +99,7 @@ class Site:
             self._check_readable(each)
             check_wait(each, self.downstream(each.name), self.merging)
         for name, drain in settings.drains.items():
-            self.feeds += plan_feeds(name, drain, self.pipelines, self._sandbox)
+            self.feeds += plan_feeds(name, drain, self.pipelines, self.sandbox)
         check_places(self.feeds, settings.drains)
         for name, model in settings.models.items():
             users = list(self.models[name].offered)
@@ -139,7 +143,7 @@ class Site:
         return ordered
 
     def _add_pipeline(self, name: str, statement: Statement) -> None:
-        config, sandbox = self.settings.pipelines[name], self._sandbox
+        config, sandbox = self.settings.pipelines[name], self.sandbox
         with located(f"pipelines.{name}.sql"):
             query = (
                 compile_timer(statement, sandbox) if config.every else compile_select(statement, self._logs, sandbox)
@@ -188,7 +192,7 @@ class Site:
     def _linked(self, tables: set[str]) -> set[str]:
         linked = set(tables)
         for child in self.tables:
-            for row in self._sandbox.db.execute(f"PRAGMA foreign_key_list({quoted(child)})").fetchall():
+            for row in self.sandbox.db.execute(f"PRAGMA foreign_key_list({quoted(child)})").fetchall():
                 if not (parent := lookup(self.tables, row[2])):
                     cause = f"refers to `{row[2]}`, which is not under [tables]"
                     raise ConfigError(cause, suggest(row[2], self.tables), f"tables.{child}.columns")

@@ -229,6 +229,7 @@ class Runner:
         try:
             await self._commit(committer, effects := engine.begin_aside(now), changes)
             engine.committed(effects)
+            self.wake()  # ports learn of it with the next batch
         except sqlite3.Error as error:
             engine.roll_back()
             if not _is_passing(error):

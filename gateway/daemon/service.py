@@ -14,6 +14,7 @@ from typing import Any
 
 from gateway import __version__
 from gateway.api.drains import DrainRoutes
+from gateway.api.live import LiveRoutes
 from gateway.api.models import ModelRoutes
 from gateway.api.operations import OperationRoutes
 from gateway.api.peers import PeerRoutes
@@ -30,6 +31,8 @@ from gateway.drains.service import Drains
 from gateway.errors import ConfigError, GatewayError, located
 from gateway.files.tables import load_initial_tables
 from gateway.lifecycle.models import Models
+from gateway.live.hub import Hub
+from gateway.live.mirror import Mirrors
 from gateway.mqtt.broker import Broker
 from gateway.mqtt.listener import Listener
 from gateway.operations import disk
@@ -63,6 +66,8 @@ class Service:
         runner.check_room = self._disk.check_room
         self._listener = Listener(Broker(site, db, runner.age, runner.wake)) if site.settings.mqtt.enabled else None
         self._sources = [make_source(name, site, db, runner.age, runner.wake) for name in site.settings.sources]
+        retained = self._listener.broker.retained if self._listener else {}
+        self._live = Hub(runner, self.status, Mirrors(retained))
         self._models = Models(runner, self._fail)
         self._contact = Contact(
             os.getpid(), reachable(site.settings.http.host), 0, reachable(site.settings.mqtt.host), None
@@ -78,12 +83,15 @@ class Service:
         routes = OperationRoutes(runner, holding, retries, acknowledgements, self._reload_when_settled)
         ports: list[Port] = [*self._sources, self._requests, self._drains]
         async with AsyncExitStack() as stack:
-            more_routes = ModelRoutes(self._models), PeerRoutes(self._peers), DrainRoutes(self._drains)
+            live = LiveRoutes(self._live)
+            more_routes = ModelRoutes(self._models), PeerRoutes(self._peers), DrainRoutes(self._drains), live
             http = HttpServer(runner, token(settings, create=True), self._requests, [routes, *more_routes], self.status)
             self._peers.start()
             stack.push_async_callback(self._peers.stop)
             stack.push_async_callback(self._models.stop)
+            stack.callback(self._live.close)
             stack.push_async_callback(http.stop)
+            stack.callback(live.close)
             stack.callback(self._requests.close)
             contact.http_port = await _bound("http", settings.http.host, settings.http.port, http.start())
             if listener := self._listener:
@@ -102,7 +110,8 @@ class Service:
             gc.set_threshold(20_000, 10, 10)
             log.info("ready: %s", ", ".join(self._addresses().values()))
             on_ready()
-            await runner.run([holding, retries, acknowledgements, self._models, *self._health_alarms(), *ports])
+            writers: list[Port] = [holding, retries, acknowledgements, self._models, *self._health_alarms()]
+            await runner.run([*writers, self._live, *ports])
         if self._failure:
             raise self._failure
         log.info("stopped")
@@ -235,6 +244,7 @@ class Service:
             "models": {name: _briefly(each.status()) for name, each in self._models.supervisors.items()},
             "peers": self._peers.status(),
             "drains": drains,
+            "live": self._live.counts(),
             "open_alarms": open_alarms,
             "windows": {
                 "keys": sum(len(window.resident) for window in engine.windows),

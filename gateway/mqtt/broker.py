@@ -69,6 +69,7 @@ class Broker:
         self._sessions = Sessions(db, config, self.access, self.counts, self._now)
         self._subscriptions = self._sessions.subscriptions
         self._relay = Relay(site, db, self._subscriptions, self.counts)
+        self.retained = self._relay.retained.messages
         self._size_inbox()
         # The batch in hand: whom it must answer, and what it sends.
         self._answering: dict[Connection, None] = {}

@@ -14,6 +14,8 @@ from gateway.waveforms import functions as waveforms
 
 VARYING_FUNCTIONS = {"now", "random", "randomblob", "changes", "total_changes", "last_insert_rowid"}
 VARYING_FUNCTIONS |= {"current_date", "current_time", "current_timestamp"}
+# They can make megabytes of a few characters.
+LARGE_VALUE_FUNCTIONS = {"zeroblob", "printf", "format", "replace", "hex", "quote", "json_quote", "json_array"}
 
 
 class Faults:

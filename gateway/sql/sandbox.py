@@ -46,6 +46,10 @@ class Sandbox:
         if not name.startswith("_"):
             self.catalog[name] = columns
 
+    def primary_key(self, table: str) -> list[str]:
+        columns = self.db.execute(f"PRAGMA table_info({quoted(table)})")
+        return [row[1] for row in sorted(columns, key=lambda row: row[5]) if row[5]]
+
     def check_query(self, sql: str, parameters: set[str]) -> Access:
         """As `check`, for the parts of a pipeline's `sql`."""
         access = self.check(sql)

@@ -22,7 +22,7 @@ from gateway.sql.syntax import Statement, fold_intervals
 from gateway.sql.waveforms import settle_waveforms
 from gateway.store.database import reader_uri
 from gateway.times import SECOND
-from gateway.values import Kind, for_json
+from gateway.values import Kind, for_json, readable
 
 LARGEST_VALUE = 4 * 2**20
 LONGEST_QUERY = 64 * 2**10
@@ -118,13 +118,9 @@ async def _batches(
         if (count := count + len(rows)) > limits.query_rows:
             raise GatewayError(f"the result has more than limits.query_rows, {limits.query_rows:,}, rows\n  Add LIMIT.")
         columns = [
-            _readable(for_json(kind, column)) for kind, column in zip(kinds, zip(*rows, strict=True), strict=True)
+            readable(for_json(kind, column)) for kind, column in zip(kinds, zip(*rows, strict=True), strict=True)
         ]
         yield list(zip(*columns, strict=True))
-
-
-def _readable(values: Sequence[Any]) -> list[Any]:
-    return [value.decode(errors="backslashreplace") if type(value) is bytes else value for value in values]
 
 
 def _explain(error: Exception, sql: str, catalog: Catalog, limits: Limits, faults: Faults) -> GatewayError:

@@ -4,7 +4,6 @@ import sqlite3
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import quote
 
 import msgspec
 
@@ -20,7 +19,7 @@ from gateway.core.windows.machine import key_text
 from gateway.core.windows.state import decode_key, encode_key
 from gateway.sql.procedure import RowSql
 from gateway.times import DAY, SECOND
-from gateway.topics import is_level
+from gateway.topics import as_level
 from gateway.values import for_json
 
 # For a port or a polled device that does not answer; a model that was taken back; one whose rows have drifted;
@@ -57,7 +56,7 @@ def alarm_message(state: str, row: Sequence[Any]) -> Message:
         name: for_json(BUILT_IN["alarms"][name], [value])[0] for name, value in zip(ALARM_FIELDS, values, strict=True)
     } | ({"peer": peer} if peer else {})
     key = "" if shown["key"] is None else str(shown["key"])[:_LONGEST_KEY_IN_TOPIC]
-    level = "".join(each if is_level(each) and each != "%" else quote(each, safe="") for each in key)
+    level = as_level(key)
     return Message(f"alarms/{shown['name']}/{level}".encode(), msgspec.json.encode(shown | {"state": state}))
 
 

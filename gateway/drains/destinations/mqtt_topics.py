@@ -2,13 +2,12 @@
 
 from functools import lru_cache
 from typing import Any
-from urllib.parse import quote
 
 import msgspec
 
 from gateway.drains.destination import Page, Setup
 from gateway.drains.destinations.access import wrong
-from gateway.topics import MAX_TOPIC_BYTES, PLACEHOLDER, TopicPattern, is_level
+from gateway.topics import MAX_TOPIC_BYTES, PLACEHOLDER, TopicPattern, as_level
 from gateway.values import Columns, for_json
 
 _LONGEST_VALUE = 200
@@ -45,7 +44,7 @@ class Topics:
         return list(map(self._filled, *parts))
 
     def _fill(self, *values: Any) -> bytes:
-        levels = [*(_escaped(_text(value)[:_LONGEST_VALUE]) for value in values), ""]
+        levels = [*(as_level(_text(value)[:_LONGEST_VALUE]) for value in values), ""]
         topic = "".join(part for pair in zip(self._literals, levels, strict=True) for part in pair)
         # Those that begin with $ are the broker's own.
         if topic.startswith("$") and not self._literals[0]:
@@ -55,7 +54,3 @@ class Topics:
 
 def _text(value: Any) -> str:
     return "" if value is None else value if isinstance(value, str) else msgspec.json.encode(value).decode()
-
-
-def _escaped(text: str) -> str:
-    return "".join(each if is_level(each) and each != "%" else quote(each, safe="") for each in text)

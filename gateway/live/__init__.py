@@ -1,0 +1,1 @@
+"""Live state: subscriptions to rows, and tables mirrored to MQTT."""
