@@ -1,4 +1,4 @@
-"""Which rows of a table have changed, whoever changed them. Triggers note their keys, and a rollback takes those back."""
+"""Which rows of a table have changed, by whomever. Triggers note their keys, and a rollback takes those back."""
 
 import sqlite3
 

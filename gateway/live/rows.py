@@ -1,4 +1,4 @@
-"""Reading committed rows for subscribers, on the event loop. A thread would take the interpreter's lock for each row."""
+"""Reading committed rows, on the event loop. A thread would take the interpreter's lock for each row."""
 
 import sqlite3
 import time
