@@ -28,6 +28,7 @@ from gateway.core.steps.publish import Publish
 from gateway.core.steps.python import PythonProcedure
 from gateway.core.steps.select import Select
 from gateway.core.steps.step import Step, TimedStep
+from gateway.core.stopwatch import Stopwatch
 from gateway.core.usersql import Overtime, UserSql
 from gateway.core.windows.registry import Windows
 from gateway.core.windows.state import Window, WindowLimits
@@ -86,7 +87,8 @@ class Engine:
         self._retention = Retention(db, self._keeps(), self._feeds.change_logs)
         self.rejects = Rejects(db, limits.rejects_size, limits.event_size)
         self._taken_seq = self.last_seq
-        self._schedule = Schedule(steps, event_by_event)
+        self.stopwatch = Stopwatch(monotonic)
+        self._schedule = Schedule(steps, event_by_event, self.stopwatch)
 
     def take_connection(self) -> None:
         """Needed only if another engine was made on the same connection meanwhile, and given up."""

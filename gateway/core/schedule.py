@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from gateway.core.frame import Frame
 from gateway.core.log import Effects
 from gateway.core.steps.step import Step, TimedStep
+from gateway.core.stopwatch import Stopwatch
 from gateway.core.usersql import Overtime
 from gateway.errors import VALUE_FAULTS, EventError
 
@@ -17,7 +18,8 @@ class Schedule:
     take turns event by event. The steps before and after still take columns.
     """
 
-    def __init__(self, steps: Sequence[Step], event_by_event: bool = False) -> None:
+    def __init__(self, steps: Sequence[Step], event_by_event: bool = False, watch: Stopwatch | None = None) -> None:
+        self._watch = watch
         self.shared: dict[Step, set[str]] = defaultdict(set)
         for writer in steps:
             for other in steps:
@@ -41,7 +43,7 @@ class Schedule:
         self._handed_on = {name for step in self._after for name in step.takes} & made
 
     def run(self, frames: dict[str, Frame], effects: Effects) -> None:
-        _run(self._before, frames, effects)
+        _run(self._before, frames, effects, self._watch)
         if not self.in_turn:
             return
         events: dict[int, dict[str, Frame]] = defaultdict(dict)
@@ -50,10 +52,10 @@ class Schedule:
                 events[seq][name] = row
         results: dict[str, list[Frame]] = defaultdict(list)
         for seq in sorted(events):
-            _run(self.in_turn, event := events.pop(seq), effects)
+            _run(self.in_turn, event := events.pop(seq), effects, self._watch and self._watch.for_event(len(events)))
             for name in self._handed_on & event.keys():
                 results[name].append(event[name])
-        _run(self._after, frames | {name: Frame.joined(rows) for name, rows in results.items()}, effects)
+        _run(self._after, frames | {name: Frame.joined(rows) for name, rows in results.items()}, effects, self._watch)
 
 
 def _met(writer: Step, other: Step) -> set[str]:
@@ -64,7 +66,9 @@ def _inputs(step: Step) -> list[str]:
     return [*step.takes, step.time_outs] if isinstance(step, TimedStep) else [*step.takes]
 
 
-def _run(steps: Sequence[Step], frames: dict[str, Frame], effects: Effects) -> None:
+def _run(steps: Sequence[Step], frames: dict[str, Frame], effects: Effects, watch: Stopwatch | None) -> None:
+    if watch:
+        watch.start()
     for step in steps:
         try:
             frame = step.pull(frames, effects)
@@ -74,5 +78,7 @@ def _run(steps: Sequence[Step], frames: dict[str, Frame], effects: Effects) -> N
             raise Overtime(f"pipeline `{step.owner}`: its {step.stage}") from None
         except VALUE_FAULTS as error:
             raise EventError(f"pipeline `{step.owner}`: its {step.stage} cannot use a value: {error!r}") from None
+        if watch:
+            watch.lap(step, frame is not None or not frames.keys().isdisjoint(step.takes))
         if frame is not None and len(frame):
             frames[step.gives] = frame
