@@ -7,11 +7,10 @@ from typing import Annotated, Any
 import msgspec
 
 from gateway.core.site import Site
-from gateway.errors import ConfigError, suggest
-from gateway.live.shapes import Key, Shape, shape_of
+from gateway.errors import ConfigError, located, suggest
+from gateway.live.shapes import ROWID, Key, Shape, shape_of
 from gateway.sql.functions import LARGE_VALUE_FUNCTIONS
 from gateway.sql.procedure import compile_filter
-from gateway.sql.syntax import words
 from gateway.times import SECOND, parse_duration, parse_time
 from gateway.values import INT_MAX, INT_MIN, Columns, Kind
 
@@ -64,15 +63,10 @@ def select(site: Site, wanted: Wanted) -> Selection:
 
 
 def _compiled(site: Site, shape: Shape, where: str) -> str:
-    try:
+    stored = {name: kind for name, kind in shape.columns.items() if name != ROWID}
+    with located("where"):
         # It runs between decisions, and SQLite cannot be interrupted inside a function.
-        if heavy := LARGE_VALUE_FUNCTIONS.intersection(word.lower() for word in words(where)) - shape.columns.keys():
-            raise ConfigError(f"{min(heavy)}() is not allowed here", "Compute it in a pipeline.")
-        stored = {name: kind for name, kind in shape.columns.items() if name != "_rowid"}
-        return compile_filter(where, stored, site.sandbox)
-    except ConfigError as error:
-        error.key = "where"
-        raise
+        return compile_filter(where, stored, site.sandbox, refused=LARGE_VALUE_FUNCTIONS)
 
 
 def _stored(name: str, kind: Kind, value: Scalar) -> Any:

@@ -1,7 +1,7 @@
 """SQL that runs once for each row of a pipeline: procedures, and conditions such as `when`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from sqlglot import exp
@@ -84,10 +84,12 @@ def compile_conditions(texts: Sequence[str], row: Columns, sandbox: Sandbox) -> 
     return _bind(_conditions(texts, row, sandbox)[0], row, writes=False)
 
 
-def compile_filter(text: str, row: Columns, sandbox: Sandbox) -> str:
+def compile_filter(text: str, row: Columns, sandbox: Sandbox, refused: Iterable[str] = ()) -> str:
     """A condition for the WHERE of a query on stored rows. It gives the same whenever it is asked."""
     query, access = _conditions([text], row, sandbox)
     _bind(query, row, writes=False)
+    if used := access.functions.intersection(refused):
+        raise ConfigError(f"{min(used)}() is not allowed here", "Compute it in a pipeline.")
     if varying := access.functions & {*VARYING_FUNCTIONS, "abort"} or re.findall("'now'", text, re.IGNORECASE):
         raise ConfigError(f"it uses {min(varying)}, but must give the same each time", "Use the row's columns alone.")
     return f"({with_parameters(query.removeprefix('SELECT '), quoted)})"
