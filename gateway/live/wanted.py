@@ -1,5 +1,6 @@
 """What a subscriber asks for, checked against the site."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -18,6 +19,7 @@ from gateway.values import INT_MAX, INT_MIN, Columns, Kind
 STATUS = "_status"
 LONGEST_FILTER = 1_000
 _TRUTHS = {"true": 1, "false": 0}
+_PARSERS: dict[Kind, Callable[[str], int | float]] = {"time": parse_time, "float": float}
 
 Scalar = str | int | float | bool | None
 
@@ -76,8 +78,7 @@ def _stored(name: str, kind: Kind, value: Scalar) -> Any:
         if kind == "text" and type(value) is int:
             stored = str(value)
         elif isinstance(value, str) and kind not in ("text", "any"):
-            parse = {"time": parse_time, "float": float}.get(kind, int)
-            stored = _TRUTHS[value] if kind == "bool" and value in _TRUTHS else parse(value)
+            stored = _TRUTHS[value] if kind == "bool" and value in _TRUTHS else _PARSERS.get(kind, int)(value)
         if isinstance(stored, str):
             stored.encode()
         if not isinstance(stored, int) or INT_MIN <= stored <= INT_MAX:
