@@ -85,6 +85,12 @@ def _precision(time: int) -> str:
     return "microseconds" if time % 1_000 else "milliseconds" if time % SECOND else "seconds"
 
 
+def format_duration(span: int) -> str:
+    """In the largest unit, up to days, that gives a whole number."""
+    unit = next(unit for unit in ("d", "h", "m", "s", "ms", "us") if span % _SHORT_SPANS[unit] == 0)
+    return f"{span // _SHORT_SPANS[unit]}{unit}" if span else "0s"
+
+
 def parse_duration(text: str) -> int:
     """Read "250ms", "1h30m" or "7 days" as microseconds. Raises ValueError."""
     text = text.strip().lower()

@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 import signal
+import socket
 import sqlite3
 import time
 from collections.abc import Awaitable, Callable
@@ -20,6 +21,7 @@ from gateway.api.operations import OperationRoutes
 from gateway.api.peers import PeerRoutes
 from gateway.api.requests import Requests
 from gateway.api.server import HttpServer
+from gateway.api.site import SiteRoutes
 from gateway.config.load import load_settings
 from gateway.core.engine import Engine
 from gateway.core.port import Port
@@ -85,7 +87,8 @@ class Service:
         async with AsyncExitStack() as stack:
             live = LiveRoutes(self._live)
             more_routes = ModelRoutes(self._models), PeerRoutes(self._peers), DrainRoutes(self._drains), live
-            http = HttpServer(runner, token(settings, create=True), self._requests, [routes, *more_routes], self.status)
+            all_routes = [routes, *more_routes, SiteRoutes(runner, self._own_name)]
+            http = HttpServer(runner, token(settings, create=True), self._requests, all_routes, self.status)
             self._peers.start()
             stack.push_async_callback(self._peers.stop)
             stack.push_async_callback(self._models.stop)
@@ -200,6 +203,9 @@ class Service:
     def _fail(self, failure: BaseException | None) -> None:
         self._failure = failure
         self._runner.stop()
+
+    def _own_name(self) -> str:
+        return next(iter(self._peers.names()), None) or socket.gethostname()
 
     def _addresses(self) -> dict[str, str]:
         settings, contact = self._settings, self._contact
