@@ -11,7 +11,7 @@ from gateway.api.replies import json_reply
 from gateway.drains.service import Drains
 
 
-class _Flush(msgspec.Struct, forbid_unknown_fields=True):
+class Flush(msgspec.Struct, forbid_unknown_fields=True):
     drain: str | None = None
     timeout_seconds: Annotated[float, msgspec.Meta(ge=0)] = 60
 
@@ -26,7 +26,7 @@ class DrainRoutes:
         router.add_post("/v1/drains/{name}/discard", self._discard)
 
     async def _flush(self, request: web.Request) -> web.Response:
-        body = await parsed_body(request, _Flush)
+        body = await parsed_body(request, Flush)
         return json_reply({"flushed": await self.drains.flush(body.drain, body.timeout_seconds)})
 
     async def _retry(self, request: web.Request) -> web.Response:

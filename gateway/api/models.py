@@ -18,12 +18,12 @@ _SECONDS_OF_SILENCE = 60
 _Share = Annotated[float, msgspec.Meta(gt=0, lt=1)]
 
 
-class _Push(msgspec.Struct, forbid_unknown_fields=True):
+class Push(msgspec.Struct, forbid_unknown_fields=True):
     stage: Literal["shadow", "canary", "live"] | None = None
     canary: _Share | None = None
 
 
-class _Promote(msgspec.Struct, forbid_unknown_fields=True):
+class Promote(msgspec.Struct, forbid_unknown_fields=True):
     version: str | int | None = None
     canary: _Share | None = None
 
@@ -34,7 +34,7 @@ class ModelRoutes:
 
     def add_to(self, router: web.UrlDispatcher) -> None:
         router.add_get("/v1/models", self._list)
-        router.add_post("/v1/models/{name}", self._push, name="upload_model")
+        router.add_post("/v1/models/{name}", self._push)
         router.add_post("/v1/models/{name}/promote", self._promote)
         router.add_post("/v1/models/{name}/rollback", self._roll_back)
 
@@ -46,7 +46,7 @@ class ModelRoutes:
         supervisor = self._models.find(request.match_info["name"])
         keeper, limit = supervisor.keeper, supervisor.keeper.settings.limits.model_size
         try:
-            wanted = msgspec.convert(dict(request.query), _Push, strict=False)
+            wanted = msgspec.convert(dict(request.query), Push, strict=False)
         except ValueError as error:
             raise ConfigError(f"the query is not what this route takes: {error}") from None
         if wanted.canary and wanted.stage in ("shadow", "live"):
@@ -63,7 +63,7 @@ class ModelRoutes:
         return json_reply(supervisor.status() | {"changed": is_new})
 
     async def _promote(self, request: web.Request) -> web.Response:
-        supervisor, body = self._models.find(request.match_info["name"]), await parsed_body(request, _Promote)
+        supervisor, body = self._models.find(request.match_info["name"]), await parsed_body(request, Promote)
         version, on_probation = (
             None if body.version is None else str(body.version),
             supervisor.keeper.config.updates.probation > 0,

@@ -23,16 +23,16 @@ Body = TypeVar("Body")
 _Positive = Annotated[int, msgspec.Meta(gt=0, le=INT_MAX)]
 
 
-class _Skip(msgspec.Struct, forbid_unknown_fields=True):
+class Skip(msgspec.Struct, forbid_unknown_fields=True):
     count: _Positive | None = None
 
 
-class _Retry(msgspec.Struct, forbid_unknown_fields=True):
+class Retry(msgspec.Struct, forbid_unknown_fields=True):
     seqs: list[_Positive] = []
     stream: str | None = None
 
 
-class _Acknowledge(msgspec.Struct, forbid_unknown_fields=True):
+class Acknowledge(msgspec.Struct, forbid_unknown_fields=True):
     key: str | int | None = None
 
 
@@ -45,8 +45,9 @@ class OperationRoutes:
     reload: Callable[[], Awaitable[None]]
 
     def add_to(self, router: web.UrlDispatcher) -> None:
-        router.add_post("/v1/tables/{name}", self._load_table, name="upload_table")
-        router.add_post("/v1/streams/{name}/{action:pause|resume}", self._pause_or_resume)
+        router.add_post("/v1/tables/{name}", self._load_table)
+        router.add_post("/v1/streams/{name}/pause", self._pause)
+        router.add_post("/v1/streams/{name}/resume", self._resume)
         router.add_post("/v1/streams/{name}/skip", self._skip)
         router.add_post("/v1/rejects/retry", self._retry)
         router.add_post("/v1/reload", self._reload)
@@ -76,17 +77,17 @@ class OperationRoutes:
         except GatewayError as error:
             raise type(error)(str(error).replace(spool, shown).replace(Path(spool).name, shown)) from None
 
-    async def _pause_or_resume(self, request: web.Request) -> web.Response:
-        name, action = request.match_info["name"], request.match_info["action"]
-        return json_reply(await self.holding.set_paused(name, action == "pause"))
+    async def _pause(self, request: web.Request) -> web.Response:
+        return json_reply(await self.holding.set_paused(request.match_info["name"], True))
+
+    async def _resume(self, request: web.Request) -> web.Response:
+        return json_reply(await self.holding.set_paused(request.match_info["name"], False))
 
     async def _skip(self, request: web.Request) -> web.Response:
-        return json_reply(
-            await self.holding.skip(request.match_info["name"], (await parsed_body(request, _Skip)).count)
-        )
+        return json_reply(await self.holding.skip(request.match_info["name"], (await parsed_body(request, Skip)).count))
 
     async def _retry(self, request: web.Request) -> web.Response:
-        body = await parsed_body(request, _Retry)
+        body = await parsed_body(request, Retry)
         return json_reply(await self.retries.retry(body.seqs, body.stream))
 
     async def _reload(self, request: web.Request) -> web.Response:
@@ -100,7 +101,7 @@ class OperationRoutes:
         return json_reply([dict(zip(result.columns, row, strict=True)) for row in rows])
 
     async def _acknowledge(self, request: web.Request) -> web.Response:
-        name, key = request.match_info["name"], (await parsed_body(request, _Acknowledge)).key
+        name, key = request.match_info["name"], (await parsed_body(request, Acknowledge)).key
         count = await self.acknowledgements.acknowledge(name, None if key is None else str(key))
         return json_reply({"acknowledged": count})
 

@@ -13,17 +13,17 @@ if TYPE_CHECKING:
     from gateway.peers.operations import PeerOperations
 
 
-class _Member(msgspec.Struct, forbid_unknown_fields=True):
+class Member(msgspec.Struct, forbid_unknown_fields=True):
     name: str
     address: str
 
 
-class _Join(msgspec.Struct, forbid_unknown_fields=True):
+class Join(msgspec.Struct, forbid_unknown_fields=True):
     invitation: str
     rows: Literal["replace", "merge"] | None = None
 
 
-class _Remove(msgspec.Struct, forbid_unknown_fields=True):
+class Remove(msgspec.Struct, forbid_unknown_fields=True):
     name: str
     force: bool = False
 
@@ -43,18 +43,18 @@ class PeerRoutes:
         return json_reply(self.operations.status())
 
     async def _create(self, request: web.Request) -> web.Response:
-        body = await parsed_body(request, _Member)
+        body = await parsed_body(request, Member)
         return json_reply(await self.operations.create(body.name, body.address))
 
     async def _invite(self, request: web.Request) -> web.Response:
-        body = await parsed_body(request, _Member)
+        body = await parsed_body(request, Member)
         invitation = await self.operations.invite(body.name, body.address)
-        return json_reply({"invitation": invitation}, headers={"Cache-Control": "no-store"})
+        return json_reply({"invitation": invitation})
 
     async def _join(self, request: web.Request) -> web.Response:
-        body = await parsed_body(request, _Join)
+        body = await parsed_body(request, Join)
         return json_reply(await self.operations.join(body.invitation, body.rows))
 
     async def _remove(self, request: web.Request) -> web.Response:
-        body = await parsed_body(request, _Remove)
+        body = await parsed_body(request, Remove)
         return json_reply(await self.operations.remove(body.name, body.force))

@@ -56,8 +56,17 @@ def _as_cells(values: Sequence[Any]) -> Iterable[str]:
 
 
 def _delimited(delimiter: str, columns: Columns, rows: Rows, is_first: bool) -> bytes:
-    lines = [delimiter.join(map(_as_cell, columns))] if is_first else []
-    lines += map(delimiter.join, zip(*map(_as_cells, _shown(columns, rows)), strict=True))
+    head = delimited_rows(delimiter, [list(columns)]) if is_first else b""
+    return head + _joined(delimiter, _shown(columns, rows))
+
+
+def delimited_rows(delimiter: str, rows: Rows) -> bytes:
+    """Of values that are already as JSON shows them."""
+    return _joined(delimiter, zip(*rows, strict=True))
+
+
+def _joined(delimiter: str, columns: Iterable[Sequence[Any]]) -> bytes:
+    lines = map(delimiter.join, zip(*map(_as_cells, columns), strict=True))
     # A lone empty cell would be taken for a blank line.
     return "".join([(line or '""') + "\r\n" for line in lines]).encode()
 

@@ -1,6 +1,7 @@
 """`gateway check`."""
 
 import sqlite3
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -21,7 +22,7 @@ from gateway.lifecycle.fetching.catalog import check_fetching
 from gateway.sources.catalog import check_source
 from gateway.store.database import inspecting
 from gateway.times import SECOND
-from gateway.tls import server_context
+from gateway.tls import http_certificate, server_context
 
 
 def run_check(settings: Settings, as_json: bool) -> None:
@@ -29,6 +30,7 @@ def run_check(settings: Settings, as_json: bool) -> None:
     with located(file=str(settings.file)):
         if settings.mqtt.enabled and settings.mqtt.tls:
             server_context(settings.mqtt.tls)
+        http_certificate(settings.http)
         for name in settings.sources:
             check_source(name, site)
         for name in settings.models:
@@ -42,6 +44,8 @@ def run_check(settings: Settings, as_json: bool) -> None:
             print_json(report)
         else:
             print(f"{report['kind']} {report['name']}: {'; '.join([_summary(report), *_replication(report)])}")
+    if warning := settings.http.warning:
+        print(f"warning: {warning}", file=sys.stderr)
     if not as_json:
         print(f"{settings.file} is valid")
 

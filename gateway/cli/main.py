@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from gateway import __version__
-from gateway.cli import operations
+from gateway.cli import access, operations
 from gateway.cli.backup import backup, restore
 from gateway.cli.batch import batch
 from gateway.cli.drain import drain
@@ -191,6 +191,10 @@ app.command()(watch)
 app.command()(backup)
 app.command()(restore)
 app.command()(operations.reload)
+app.command()(access.console)
+app.command()(access.audit)
+app.command()(access.openapi)
+app.add_typer(access.token, name="token")
 app.add_typer(table, name="table")
 app.add_typer(operations.stream, name="stream")
 app.add_typer(operations.rejects, name="rejects")

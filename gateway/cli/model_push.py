@@ -73,14 +73,15 @@ def _seconds(timeout: str) -> float:
 
 
 def _own_gateway(config: Path | None) -> "Door":
-    from gateway.cli.client import running_daemon
+    from aiohttp import Fingerprint
+
+    from gateway.cli.client import own_token, running_daemon
     from gateway.config.load import load_settings
-    from gateway.daemon.contact import token, url
     from gateway.lifecycle.fetching.fleet import Door
 
     contact = running_daemon(settings := load_settings(config))
-    address = url("http", contact.http_host, contact.http_port)
-    return Door(address, address, {"Authorization": f"Bearer {token(settings)}"})
+    pin = Fingerprint(bytes.fromhex(contact.http_certificate)) if contact.http_certificate else None
+    return Door(contact.http_url, contact.http_url, {"Authorization": f"Bearer {own_token(settings)}"}, pin)
 
 
 def _sender(file: Path, query: dict[str, str], seconds: float) -> Callable[["Door | Topic"], Awaitable[_Outcome]]:

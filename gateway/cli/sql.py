@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 from gateway.cli.client import NotRunning, call
@@ -50,15 +51,16 @@ def run_sql(settings: Settings, query: str, as_json: bool) -> None:
 
 
 async def _on_the_file(settings: Settings, query: str, as_json: bool) -> None:
-    from gateway.store import reader
     from gateway.store.database import inspecting
+    from gateway.store.queries import Queries
 
     with inspecting(settings.database) as db:
         if db is None:
             raise GatewayError(f"there is no database at {settings.database} yet\n  `gateway run` makes it.")
-    async with reader.query(settings.database, query, settings.limits) as result:
-        printer = _Printer(result.columns, as_json)
-        async for batch in result.batches:
-            for row in batch:
-                printer.add(row)
-        printer.flush()
+    with closing(Queries()) as queries:
+        async with queries.run(settings.database, query, settings.limits) as result:
+            printer = _Printer(result.columns, as_json)
+            async for batch in result.batches:
+                for row in batch:
+                    printer.add(row)
+            printer.flush()

@@ -37,9 +37,12 @@ class User(Permissions):
         return secret
 
 
-class ListenerTls(Section):
+class ServerTls(Section):
     cert: Path
     key: Path
+
+
+class ListenerTls(ServerTls):
     client_ca: Path | None = None
     require_client_cert: bool = True
 
@@ -88,7 +91,19 @@ class Http(Section):
     host: str = "127.0.0.1"
     port: Port = 8080
     token: Annotated[SecretStr, Field(min_length=1)] | None = None
+    tls: ServerTls | None = None
     max_body_size: Bytes = default("4MiB")
+    max_connections: Count = 2_048
+    header_timeout: Annotated[Microseconds, Field(gt=0)] = default("10s")
+    max_sessions: Count = 256
+    session_time: Annotated[Microseconds, Field(gt=0)] = default("7d")
+    audit_size: Annotated[Bytes, Field(ge=64 * 2**10)] = default("16MiB")
+
+    @property
+    def warning(self) -> str | None:
+        if self.tls or is_loopback(self.host):
+            return None
+        return f'HTTP listens on "{self.host}" without TLS, so the network can read tokens and data. Add [http.tls].'
 
 
 class MqttSource(Section):

@@ -35,6 +35,7 @@ class Limits(Section):
     statement_time: Microseconds = default("1s")
     query_time: Microseconds = default("30s")
     query_rows: Count = 1_000_000
+    query_memory: Annotated[Bytes, Field(ge=16 * 2**20, le=2**50)] = default("256MiB")
     subscriptions: Count = 2_000
     live_keys: Count = 100_000
     live_rows: Count = 1_000_000

@@ -16,6 +16,12 @@ class Contact(msgspec.Struct):
     http_port: int
     mqtt_host: str
     mqtt_port: int | None
+    # The SHA-256 of the certificate that HTTP is served with.
+    http_certificate: str | None = None
+
+    @property
+    def http_url(self) -> str:
+        return url("https" if self.http_certificate else "http", self.http_host, self.http_port)
 
 
 def reachable(host: str) -> str:
@@ -57,4 +63,4 @@ def token(settings: Settings, create: bool = False) -> str:
     try:
         return file.read_text().strip()
     except OSError as error:
-        raise GatewayError(f"cannot read the token in {file}: {error.strerror}\n  Set GATEWAY_HTTP__TOKEN.") from None
+        raise GatewayError(f"cannot read the token in {file}: {error.strerror}\n  Set GATEWAY_TOKEN.") from None

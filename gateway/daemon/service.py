@@ -10,10 +10,13 @@ import socket
 import sqlite3
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from typing import Any
 
+from msgspec.structs import replace
+
 from gateway import __version__
+from gateway.access.audit import Entry
 from gateway.api.drains import DrainRoutes
 from gateway.api.live import LiveRoutes
 from gateway.api.models import ModelRoutes
@@ -46,6 +49,7 @@ from gateway.operations.retries import Retries
 from gateway.peers.operations import PeerOperations, open_peering
 from gateway.sources.catalog import make_source
 from gateway.store.database import explained, inspecting
+from gateway.tls import Certificate, http_certificate
 
 log = logging.getLogger(__name__)
 
@@ -89,14 +93,16 @@ class Service:
             more_routes = ModelRoutes(self._models), PeerRoutes(self._peers), DrainRoutes(self._drains), live
             all_routes = [routes, *more_routes, SiteRoutes(runner, self._own_name)]
             http = HttpServer(runner, token(settings, create=True), self._requests, all_routes, self.status)
+            self._http = http
             self._peers.start()
             stack.push_async_callback(self._peers.stop)
             stack.push_async_callback(self._models.stop)
             stack.callback(self._live.close)
-            stack.push_async_callback(http.stop)
+            stack.push_async_exit(lambda _, error, __: http.stop(error or self._failure))
             stack.callback(live.close)
             stack.callback(self._requests.close)
             contact.http_port = await _bound("http", settings.http.host, settings.http.port, http.start())
+            contact.http_certificate = http.listener.certificate.sha256 if http.listener.certificate else None
             if listener := self._listener:
                 contact.mqtt_port = await _bound("mqtt", settings.mqtt.host, settings.mqtt.port, listener.start())
                 stack.push_async_callback(listener.stop)
@@ -123,11 +129,14 @@ class Service:
 
     def _hung_up(self) -> None:
         async def reload() -> None:
+            failure: Exception | None = None
             try:
-                with suppress(GatewayError):  # it is in the log already
-                    await self._reload_when_settled()
+                await self._reload_when_settled()
+            except GatewayError as error:  # it is in the log already
+                failure = error
             except Unavailable as error:
-                log.error("not reloaded: %s", error)
+                log.error("not reloaded: %s", failure := error)
+            await self._http.trail.record(Entry.of("reload", failure, signal="SIGHUP"))
 
         self._reloads.add(task := asyncio.create_task(reload()))
         task.add_done_callback(self._reloads.discard)
@@ -158,11 +167,13 @@ class Service:
         try:
             with located(file=str(file)), explained(self._settings.database):
                 site = self._next_site()
+                certificate = http_certificate(site.settings.http)
                 runner.engine = successor(runner.engine, site, runner.age(), self._peers.replicate)
         except GatewayError as error:
             log.error("not reloaded, and the old configuration goes on: %s", error)
             raise
         self._settings = site.settings
+        self._renew(certificate)
         self._holding.hold_streams()
         self._models.reconfigure(site)
         self._drains.reconfigure(site.settings)
@@ -179,6 +190,17 @@ class Service:
         except GatewayError as error:
             log.error("a table's `load` failed: %s", error)
             raise GatewayError(f"the new configuration is in effect, but a table's `load` failed: {error}") from None
+
+    def _renew(self, certificate: Certificate | None) -> None:
+        """Commands pin the certificate that was announced, so that comes first."""
+        if certificate and certificate.sha256 != self._contact.http_certificate:
+            contact = replace(self._contact, http_certificate=certificate.sha256)
+            try:
+                announce(self._settings, contact)
+            except OSError as error:
+                log.error("the old certificate goes on: cannot write to data_dir: %s", error.strerror)
+            else:
+                self._contact, self._http.listener.certificate = contact, certificate
 
     def _rebuild_engine(self) -> None:
         """Call it between batches, once the gateway has entered a site."""
@@ -209,7 +231,7 @@ class Service:
 
     def _addresses(self) -> dict[str, str]:
         settings, contact = self._settings, self._contact
-        addresses = {"http": url("http", settings.http.host, contact.http_port)}
+        addresses = {"http": url("https" if settings.http.tls else "http", settings.http.host, contact.http_port)}
         if contact.mqtt_port:
             addresses["mqtt"] = url("mqtts" if settings.mqtt.tls else "mqtt", settings.mqtt.host, contact.mqtt_port)
         return addresses
@@ -236,7 +258,7 @@ class Service:
             "commits": self._runner.commits,
             **{name: file.stat().st_size if file.exists() else 0 for name, file in files.items()},
             "disk": self._disk.status(),
-            "http": {"url": addresses["http"], "events_turned_away": self._requests.refused},
+            "http": {"url": addresses["http"]} | self._http.counts(),
             "mqtt": listener
             and {"url": addresses.get("mqtt"), "connections": len(listener.connections)} | listener.broker.status(),
             "sources": {source.name: source.status() for source in self._sources},

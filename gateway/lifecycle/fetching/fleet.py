@@ -6,6 +6,7 @@ import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from aiohttp import Fingerprint
 from pydantic import SecretStr
 
 from gateway.config.fetching import FetchKeys, checked_section
@@ -42,7 +43,7 @@ class Door:
     name: str
     url: str
     headers: dict[str, str] = field(repr=False)
-    tls: ssl.SSLContext | None = None
+    tls: ssl.SSLContext | Fingerprint | None = None
 
 
 @dataclass(frozen=True)
