@@ -13,9 +13,10 @@ DISK_PACKAGES := e2fsprogs gcc libc6-dev mount util-linux
 MESH_PACKAGES := iproute2 nats-server nftables
 
 # With no RIG, all are run.
-DISK_RIGS := $(filter power full-disk models mesh,$(or $(RIG),power))
+DISK_RIGS := $(filter power full-disk models mesh drains,$(or $(RIG),power))
 FIRMWARE_RIGS := $(filter firmware noise,$(or $(RIG),firmware))
 MESH_RIGS := $(filter mesh,$(or $(RIG),mesh))
+DRAIN_RIGS := $(filter drains,$(or $(RIG),drains))
 
 # Debian starts a NATS service, which no gateway uses. It is turned off only if it was installed here.
 # It would also make and start a PostgreSQL cluster, but for this file, which is there only during the installation.
@@ -53,7 +54,7 @@ lint: .venv/.dev
 # All the rigs, or one: make hil RIG=firmware ARGS='--board uno'
 hil: .venv/.dev
 	$(call install_packages,$(if $(DISK_RIGS),$(DISK_PACKAGES)) $(if $(FIRMWARE_RIGS),$(FIRMWARE_PACKAGES)))
-	$(call install_packages,$(if $(MESH_RIGS),$(MESH_PACKAGES)))
+	$(call install_packages,$(if $(MESH_RIGS),$(MESH_PACKAGES)) $(if $(DRAIN_RIGS),mosquitto postgresql))
 	$(if $(DISK_RIGS),$(AS_ROOT)) $(BIN)/python -B -m hil $(RIG) $(ARGS)
 
 bench: .venv/.dev

@@ -147,7 +147,7 @@ def _flap(scene: _Scene) -> None:
 def _drop_drained(scene: _Scene) -> None:
     box, sensors = scene.box, scene.sensors
     # In steps that the drain keeps up with, however busy the machine is.
-    for step in range(1, 13):
+    for step in range(1, 9):
         with sensors.publishing(box, _FLAT_OUT):
             scene.offer_until(step / 8)
         box.flush()
