@@ -37,7 +37,8 @@ class DiskWatch:
         now, engine = time.monotonic(), self._runner.engine
         if not (tick or self._low or self._full or engine.excess or now - self._looked_at > _SECONDS_BETWEEN_LOOKS):
             return None
-        if tick:
+        # Near the budget, a drain's brief read can be enough to fill the log. Events should not wait for ticks then.
+        if tick or self._full:
             self._shrink_log()
         self._looked_at, self._space = now, self._measure()
         engine.excess = self._space.excess()

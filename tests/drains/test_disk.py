@@ -101,5 +101,6 @@ def test_a_reader_holds_a_transaction_through_10_000_commits(start, join):
         while (answer := gateway.post("readings", {"note": "x" * 900_000}))[0] == 200:
             assert wal_bytes() < 64 * MIB
         assert "a backup or another reader holds it" in answer[1]["error"]
-    wait_until(lambda: wal_bytes() <= WAL_SIZE_AT_REST, "the log to shrink")
-    wait_until(lambda: gateway.post("readings", {})[0] == 200, "events to be taken again")
+        assert gateway.post("readings", {})[0] == 503
+    assert gateway.post("readings", {})[0] == 200
+    assert wal_bytes() <= WAL_SIZE_AT_REST
