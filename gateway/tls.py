@@ -21,7 +21,7 @@ class Certificate(NamedTuple):
 
 
 def http_certificate(config: Http) -> Certificate | None:
-    return config.tls and Certificate(_serving("http.tls", config.tls), fingerprint(config.tls.cert))
+    return Certificate(_serving("http.tls", config.tls), fingerprint(config.tls.cert)) if config.tls else None
 
 
 def fingerprint(file: Path) -> str:

@@ -4,12 +4,14 @@ import json
 import os
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -128,6 +130,11 @@ class Gateway:
         if status != 200 or "rows" not in lines[-1]:
             raise RuntimeError(lines[-1])
         return [tuple(row) for row in lines[1:-1]]
+
+    def stored(self, query: str) -> list[tuple[Any, ...]]:
+        """From the file, for the gateway's own tables, which users' SQL cannot read."""
+        with closing(sqlite3.connect(f"{(self.data_dir / 'gateway.db').absolute().as_uri()}?mode=ro", uri=True)) as db:
+            return db.execute(query).fetchall()
 
     def _environment(self) -> dict[str, str]:
         ports = {"GATEWAY_MQTT__PORT": str(self.mqtt_port), "GATEWAY_HTTP__PORT": str(self.http_port)}

@@ -9,8 +9,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 
-def make_certificates(folder, clients=()):
-    """Writes ca.pem, server.pem and server.key (for 127.0.0.1 and localhost), and NAME.pem and NAME.key a client."""
+def make_certificates(folder, clients=(), servers=()):
+    """Writes ca.pem, server.pem and server.key (for 127.0.0.1 and localhost), and NAME.pem and NAME.key for others."""
     folder.mkdir(parents=True, exist_ok=True)
     ca_key, ca_name = ec.generate_private_key(ec.SECP256R1()), _name("Test authority")
     now = datetime.datetime.now(datetime.UTC)
@@ -48,6 +48,9 @@ def make_certificates(folder, clients=()):
     sign("ca", ca_name, ca_key)
     hosts = x509.SubjectAlternativeName([x509.DNSName("localhost"), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
     issue("server", "localhost", hosts, x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]))
+    for server in servers:
+        host = x509.SubjectAlternativeName([x509.DNSName(server)])
+        issue(server, server, host, x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]))
     for client in clients:
         issue(client, client, x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH]))
 

@@ -12,7 +12,7 @@ HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cross-Origin-Resource-Policy": "same-origin",
     "Cross-Origin-Opener-Policy": "same-origin",
-    "Server": "edge-gateway",
+    "Cache-Control": "no-store",
 }
 _USUAL_PORTS = {"http": ":80", "https": ":443"}
 
@@ -34,5 +34,6 @@ def own_origin(request: web.Request) -> str:
 
 
 async def add_headers(_: web.Request, response: web.StreamResponse) -> None:
-    response.headers.update(HEADERS)
-    response.headers.setdefault("Cache-Control", "no-store")
+    """Unless the handler has set its own."""
+    for name, value in HEADERS.items():
+        response.headers.setdefault(name, value)

@@ -54,7 +54,8 @@ class HttpServer:
         app.router.add_get("/v1/openapi.json", self._describe)
         app.router.add_get("/metrics", self._metrics)
         access = AccessRoutes(self._keyring, self.trail, self._guard.cut_off_the_revoked)
-        for each in (EventRoutes(runner, requests), self._sql, access, *routes):
+        own: list[Routes] = [EventRoutes(runner, requests), self._sql, access]
+        for each in [*own, *routes]:
             each.add_to(app.router)
         self._runner = web.AppRunner(app, shutdown_timeout=1)
 

@@ -38,7 +38,7 @@ def running_daemon(settings: Settings) -> Contact:
         # Someone with a token of their own need not be able to read data_dir.
         if not (os.environ.get(TOKEN_VARIABLE) and (config := settings.http).port):
             raise
-        certificate = config.tls and fingerprint(config.tls.cert)
+        certificate = fingerprint(config.tls.cert) if config.tls else None
         return Contact(0, reachable(config.host), config.port, "", None, certificate)
     if contact is None:
         raise NotRunning(settings)

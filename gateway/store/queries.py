@@ -40,7 +40,7 @@ class _Process:
         self._socket.setblocking(False)
         with theirs:
             command = [sys.executable, "-P", "-m", query_process.__name__]
-            self._process = subprocess.Popen(command, stdin=theirs, stdout=subprocess.DEVNULL, process_group=0)
+            self._process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, process_group=0)
         self.is_between_queries = True
 
     @property

@@ -47,7 +47,7 @@ def test_a_healthy_database_needs_replace_and_is_kept_with_its_log(backup, kille
         restore(backup, killed)
     assert stored(restore(backup, killed, replace=True).moved_to) == before
     assert sorted(file.name for file in killed.data_dir.iterdir()) == [
-        *("gateway.db", "gateway.id", "gateway.lock", "mine.txt", "replaced", "token")
+        *("access", "gateway.db", "gateway.id", "gateway.lock", "mine.txt", "replaced", "token")
     ]
     assert opened_balance(killed) == OPENING - 300
     assert rows(killed, "SELECT value FROM _meta WHERE key = 'restored'") == [(1,)]

@@ -38,7 +38,8 @@ def numbers(upstream):
 
 def workers(gateway):
     tasks = Path(f"/proc/{gateway.process.pid}/task").glob("*/children")
-    return [int(pid) for task in tasks for pid in task.read_text().split()]
+    children = [int(pid) for task in tasks for pid in task.read_text().split()]
+    return [pid for pid in children if b"query_process" not in Path(f"/proc/{pid}/cmdline").read_bytes()]
 
 
 def open_alarms(gateway):

@@ -79,6 +79,8 @@ def test_a_comparison_of_huge_answers_does_not_keep_it_from_starting(site):
     gateway = launched(site(support.site()), bundle(support.in_double_precision(), 1))
     push(gateway, bundle(support.in_double_precision(), 2))
     scores(gateway, *[1.7e308] * 3)
-    wait_until(lambda: gateway.sql("SELECT 1 FROM _meta WHERE value LIKE '%\"rows\":3,%'"), "the figures to be saved")
+    wait_until(
+        lambda: gateway.stored("SELECT 1 FROM _meta WHERE value LIKE '%\"rows\":3,%'"), "the figures to be saved"
+    )
     crash(gateway)
     assert state(gateway)["comparison"]["rows"] == 3

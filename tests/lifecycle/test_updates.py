@@ -109,7 +109,9 @@ def test_a_shadow_decides_nothing_and_its_comparison_outlives_a_crash(running):
     gateway = running()
     assert push(gateway, bundle(times(50), 2), "?stage=shadow")["trial"] == "shadow"
     assert scores(gateway, *[1, 3] * 150) == [1, 3] * 150
-    wait_until(lambda: gateway.sql("SELECT 1 FROM _meta WHERE value LIKE '%\"rows\":300%'"), "the figures to be saved")
+    wait_until(
+        lambda: gateway.stored("SELECT 1 FROM _meta WHERE value LIKE '%\"rows\":300%'"), "the figures to be saved"
+    )
     crash(gateway)
     found = state(gateway)["comparison"]
     expected = {"rows": 300, "new_mean": 100, "old_mean": 2, "mean_difference": 98, "new_alarm_rate": 0.5, "errors": 0}

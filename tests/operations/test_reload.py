@@ -100,7 +100,7 @@ def test_a_source_subscribes_anew_on_the_same_connection(mosquitto, start, devic
     edit(gateway, "in/{device}", "moved/{device}")
     operate(gateway, "reload")
     filters = "SELECT value FROM _meta WHERE key = 'filters of plant'"
-    wait_until(lambda: gateway.sql(filters) == [('["moved/+"]',)], "the old filter to be given up")
+    wait_until(lambda: gateway.stored(filters) == [('["moved/+"]',)], "the old filter to be given up")
     sender.send(1)
     sender.send(2, topic="moved/a")
     assert stored_up_to(gateway, 2) == [2]
