@@ -95,6 +95,7 @@ class Pipeline(Section):
     procedure: str | None = None
     returns: dict[Name, FieldType] = Field(default_factory=dict)
     reads: Names = Field(default_factory=list)
+    writes: Names | None = None
     alarm: Annotated[list[Alarm], BeforeValidator(as_list)] = Field(default_factory=list)
     columns: Annotated[list[str], Field(min_length=1)] | None = None
     publish: Annotated[list[Publish], BeforeValidator(as_list)] = Field(default_factory=list)

@@ -6,8 +6,9 @@ Each change has a `_seq` of its own, which says nothing of the events'. It only 
 import sqlite3
 from collections.abc import Iterator
 
-from gateway.core.tables import ALARMS, CHANGES_PREFIX, OLD_PREFIX, PEER_COLUMN, change_columns, changes_table
+from gateway.core.tables import ALARMS, CHANGES_PREFIX, PEER_COLUMN, change_columns, changes_table
 from gateway.core.triggers import add_trigger
+from gateway.sql.changes import OLD_PREFIX
 from gateway.sql.merging import Merging
 from gateway.values import Columns, quoted
 

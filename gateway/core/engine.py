@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from gateway.core.answers import HELD, Answer, Answers
-from gateway.core.assembly import arrivals, assemble
+from gateway.core.assembly import arrivals, assemble, with_other_alarms
 from gateway.core.attempts import Attempts, Frames
+from gateway.core.catching_up import catch_up
 from gateway.core.crashes import Crashes
 from gateway.core.feeds import Feeds
 from gateway.core.following import Following
@@ -16,6 +17,7 @@ from gateway.core.ids import Ids, ids_table
 from gateway.core.intake import Intake
 from gateway.core.log import Effects, Event, Instant
 from gateway.core.meta import read_meta, write_meta
+from gateway.core.queues import open_queues
 from gateway.core.replication import Again, Parts, Replicate
 from gateway.core.retention import Rejects, Retention
 from gateway.core.schedule import Schedule
@@ -26,11 +28,14 @@ from gateway.core.steps.alarm import Alarm, retire_other_alarms
 from gateway.core.steps.machines import Group, Pattern
 from gateway.core.steps.publish import Publish
 from gateway.core.steps.python import PythonProcedure
+from gateway.core.steps.rollup import RollUp
 from gateway.core.steps.select import Select
 from gateway.core.steps.step import Step, TimedStep
+from gateway.core.steps.watch import Watch
 from gateway.core.stopwatch import Stopwatch
 from gateway.core.usersql import Overtime, UserSql
 from gateway.core.windows.registry import Windows
+from gateway.core.windows.rollups import drop_other_roll_ups
 from gateway.core.windows.state import Window, WindowLimits
 from gateway.errors import EventError
 from gateway.times import SECOND
@@ -73,13 +78,20 @@ class Engine:
         steps = list(assemble(site, self._sql, crashes := Crashes(db)))
         self._timed = [step for step in steps if isinstance(step, TimedStep)]
         self._alarms = [step for step in steps if isinstance(step, Alarm)]
+        self._watches = [step for step in steps if isinstance(step, Watch)]
+        self._sql.tracks_events = bool(self._watches)
         publishers, brokers = [step for step in steps if isinstance(step, Publish)], site.settings.brokers
         self._answers = {
             stream: [Answers(db, pipeline, publishers, brokers) for pipeline in site.downstream(stream)]
             for stream in site.streams
         }
+        # A repeat changes nothing, so those that follow changes publish nothing for it.
+        self._all_answers = {
+            stream: [Answers(db, pipeline, [], brokers) for pipeline in site.set_off_by(stream)]
+            for stream in site.streams
+        }
         self._replication = replicate and replicate(
-            Parts(site, self._sql, self._ids, Following(site, db, steps, self._ids), self._alarms, self._answers)
+            Parts(site, self._sql, self._ids, Following(site, self._sql, steps, self._ids), self._alarms, self._answers)
         )
         self._open(steps, crashes)
 
@@ -89,6 +101,18 @@ class Engine:
         self._taken_seq = self.last_seq
         self.stopwatch = Stopwatch(monotonic)
         self._schedule = Schedule(steps, event_by_event, self.stopwatch)
+        self._steps, self._crashes = steps, crashes
+
+    def change_alarms(self, site: Site, age: int) -> None:
+        """Go over to a site that differs only in its alarms, between transactions. With peers, make a new engine."""
+        assert not self._replication
+        with self.db:
+            self.db.execute("BEGIN IMMEDIATE")
+            retire_other_alarms(self.db, site.alarms)
+            steps = list(with_other_alarms(self._steps, assemble(site, self._sql, self._crashes), age))
+        self.site, self._steps, self._schedule = site, steps, Schedule(steps, watch=self.stopwatch)
+        self._timed = [step for step in steps if isinstance(step, TimedStep)]
+        self._alarms = [step for step in steps if isinstance(step, Alarm)]
 
     def take_connection(self) -> None:
         """Needed only if another engine was made on the same connection meanwhile, and given up."""
@@ -149,7 +173,7 @@ class Engine:
             return HELD
         answer: Answer = {}
         for seq in seqs:
-            for answers in self._answers[effects.events[seq - effects.first_seq][0].stream]:
+            for answers in self._all_answers[effects.events[seq - effects.first_seq][0].stream]:
                 answer.setdefault(answers.pipeline.name, []).extend(answers.rows(effects.repeats.get(seq, seq)))
         return answer
 
@@ -188,6 +212,8 @@ class Engine:
             try:
                 if self._replication:
                     self._replication.begin(attempts, effects)
+                if self._watches and (now.has_room or messages):
+                    catch_up(self._watches, self._sql, self._schedule.run, attempts, effects)
                 self._taken_seq = effects.first_seq - 1
                 if messages:
                     self._decide(attempts, messages, effects)
@@ -207,7 +233,8 @@ class Engine:
         # The streams' last rows tell a restart where the numbering stands, unless those rows go or never came.
         has_gaps = effects.repeats or effects.rejects or effects.held or has_time_outs or rows > len(effects.events)
         is_deleting = self._tidy(rows, bool(has_gaps), effects)
-        self.has_chores = is_deleting or self._has_time_outs_left
+        has_forgotten = tick and now.has_room and any(watch.has_changes for watch in self._watches)
+        self.has_chores = is_deleting or self._has_time_outs_left or has_forgotten
         return effects
 
     def _tidy(self, rows: int, has_gaps: bool, effects: Effects) -> bool:
@@ -240,11 +267,15 @@ class Engine:
             self.last_seq = self._feeds.begin_run()
             self._feeds.open()
             retire_other_alarms(self.db, site.alarms)
+            open_queues(self.db, site.watches)
+            drop_other_roll_ups(self.db, [name for name, each in site.pipelines.items() if each.is_roll_up])
             for step in steps:
                 if isinstance(step, Select | Group | Pattern):
                     step.open(self._windows)
                 elif isinstance(step, Alarm):
                     step.open(self.saved_age)
+                elif isinstance(step, RollUp):
+                    step.open()
             self._windows.drop_others()
             if procedures:
                 crashes.open(" ".join(procedure.digest for procedure in procedures))
@@ -325,4 +356,5 @@ class Engine:
             remember = self.site.streams[name].config.remember
             keeps[ids_table(name)] = keeps[name] if remember is None else remember
         keeps |= {pipeline.log.table: pipeline.keep for pipeline in self.site.pipelines.values()}
+        keeps |= {w.log: self.site.pipelines[w.pipeline].keep for w in self.site.watches if not w.is_roll_up}
         return keeps | dict.fromkeys(["_late", "_winners", "_mesh_spans"], max(keeps.values())) if keeps else keeps

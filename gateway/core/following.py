@@ -19,11 +19,13 @@ from gateway.core.log import Effects
 from gateway.core.schedule import Schedule
 from gateway.core.site import Site
 from gateway.core.steps.alarm import Alarm, Hearing
+from gateway.core.steps.current import KeepCurrent
 from gateway.core.steps.machines import Group, Pattern
 from gateway.core.steps.select import Select
 from gateway.core.steps.step import Step
 from gateway.core.steps.store import RefreshCurrent, Store
 from gateway.core.tables import PEER_COLUMN, stream_columns
+from gateway.core.usersql import UserSql
 from gateway.values import quoted
 
 # In `rejects`, what stands for the stream when a peer's event does not fit.
@@ -57,8 +59,8 @@ class Arrival(NamedTuple):
 
 
 class Following:
-    def __init__(self, site: Site, db: sqlite3.Connection, steps: Sequence[Step], ids: Mapping[str, Ids]) -> None:
-        self._db, self._site, self._ids = db, site, ids
+    def __init__(self, site: Site, sql: UserSql, steps: Sequence[Step], ids: Mapping[str, Ids]) -> None:
+        self._sql, self._db, self._site, self._ids = sql, sql.db, site, ids
         self.streams = [name for name, stream in site.streams.items() if stream.config.replicate]
         self.identified = {name for name in self.streams if name in ids}
         self._pipelines = {name: each for name, each in site.pipelines.items() if each.is_replicated}
@@ -136,7 +138,11 @@ class Following:
                     yield Hearing(alarm, windowed[-1].gives)
                 if query.keeps_current_rows:
                     columns = [each for each in pipeline.current_columns if each in query.columns]
-                    yield RefreshCurrent(self._db, name, windowed[0].gives, [*columns, "_seq", "_time", "_key"])
+                    columns += ["_seq", "_time", "_key"]
+                    if pipeline.is_watched:
+                        yield KeepCurrent(self._sql, name, windowed[0].gives, None, columns)
+                    else:
+                        yield RefreshCurrent(self._db, name, windowed[0].gives, columns)
             names = [*self._names[name], PEER_COLUMN]
             yield _StoreCopies(self._db, name, table, names, partial(self._as_stored, name))
 

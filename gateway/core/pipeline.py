@@ -13,13 +13,14 @@ from gateway.core.steps.publish import Destination
 from gateway.core.steps.python import PythonProcedure, load_function
 from gateway.core.steps.score import VERSION_COLUMN
 from gateway.core.tables import PEER_COLUMN, PIPELINE_COLUMNS
+from gateway.core.watching import WatchPlan
 from gateway.core.windows.patterns import Shape
 from gateway.decode.stream import Stream
 from gateway.errors import ConfigError, located, suggest
 from gateway.scoring.slot import Slot
 from gateway.sql.kinds import lookup
 from gateway.sql.procedure import Procedure, RowSql, compile_conditions, compile_procedure
-from gateway.sql.query import Query
+from gateway.sql.query import Query, changed_table
 from gateway.sql.relation import Log
 from gateway.sql.sandbox import Access, Sandbox
 from gateway.topics import PLACEHOLDER, TopicPattern
@@ -38,6 +39,16 @@ class Pipeline:
     keep: int
     forget: int
     every: int | None = None
+    watches: list[WatchPlan] = field(default_factory=list)
+    # All the tables and current rows whose changes drive it, also through other pipelines; and whether only
+    # replicated tables do, so that it gives the same at every gateway.
+    follows: set[str] = field(default_factory=set)
+    is_alike_everywhere: bool = False
+    # The streams whose events can set it off by changing those; and whether its own current rows are watched.
+    causes: list[Stream] = field(default_factory=list)
+    is_watched: bool = False
+    # The tables that its procedure can change.
+    writes: frozenset[str] = frozenset()
     pattern: PatternPlan | None = None
     model: Slot | None = None
     # Tells which rows a version of the model would raise an alarm for.
@@ -50,8 +61,18 @@ class Pipeline:
     destinations: list[Destination] = field(default_factory=list)
 
     @property
+    def drivers(self) -> list[str]:
+        """The streams, pipelines and tables whose rows or changes it takes."""
+        of_rows = (name for name in self.query.sources if not changed_table(name))
+        return list(dict.fromkeys([*of_rows, *(plan.source for plan in self.watches)]))
+
+    @property
+    def is_roll_up(self) -> bool:
+        return any(plan.is_roll_up for plan in self.watches)
+
+    @property
     def lateness(self) -> int:
-        return max((stream.config.lateness for stream in self.streams), default=0)
+        return max((stream.config.lateness for stream in self.streams + self.causes), default=0)
 
     @property
     def is_replicated(self) -> bool:
@@ -60,13 +81,15 @@ class Pipeline:
     @property
     def idle(self) -> int:
         """Even with no `idle`, a key's windows close before the key is forgotten."""
-        return max((each.config.idle for each in self.streams if each.config.idle is not None), default=self.forget)
+        idles = (each.config.idle for each in self.streams + self.causes)
+        return max((idle for idle in idles if idle is not None), default=self.forget)
 
     @property
     def log(self) -> Log:
         """Where a pipeline's own table has only current rows, another has them all, in order."""
         table = f"_log_{self.name}" if self.query.keeps_current_rows else self.name
-        return Log(table, self.query.has_many_rows or self.pattern is not None)
+        has_many_rows = self.query.has_many_rows or self.pattern is not None
+        return Log(table, has_many_rows, is_current=self.query.keeps_current_rows)
 
     @property
     def stored(self) -> dict[str, str]:
@@ -98,10 +121,10 @@ class Stages:
         self._pipeline, self._settings, self._sandbox = pipeline, settings, sandbox
         self._config = settings.pipelines[pipeline.name]
         self._made = list(pipeline.query.columns)
-        pipeline.row = PIPELINE_COLUMNS | pipeline.query.columns
 
     def add(self, models: Mapping[str, Slot]) -> None:
         pipeline, config, key = self._pipeline, self._config, f"pipelines.{self._pipeline.name}"
+        pipeline.row = PIPELINE_COLUMNS | pipeline.query.columns
         with located(f"{key}.pattern"):
             if config.pattern:
                 self._add_pattern(config.pattern)
@@ -111,18 +134,23 @@ class Stages:
         with located(f"{key}.procedure"):
             self._add_procedure()
         with located(f"{key}.alarm"):
-            pipeline.alarms = [self._alarm(alarm) for alarm in config.alarm]
-            if pipeline.model and not pipeline.model_alarms:
-                self._judge_model_by_alarms(pipeline.model)
+            self.set_alarms([self.alarm(alarm) for alarm in config.alarm])
         with located(f"{key}.columns"):
             pipeline.columns = self._chosen(config.columns or self._made)
         with located(f"{key}.publish"):
             pipeline.destinations = [self._destination(publish) for publish in config.publish]
 
+    def set_alarms(self, plans: list[AlarmPlan]) -> None:
+        pipeline = self._pipeline
+        pipeline.alarms = plans
+        if pipeline.model and self._settings.models[pipeline.model.name].updates.alarm_when is None:
+            pipeline.model_alarms = None
+            self._judge_model_by_alarms(pipeline.model)
+
     def _add_pattern(self, pattern: dataflow.Sequence) -> None:
         if self._pipeline.query.keeps_current_rows or len(pattern.steps) > _MOST_PATTERN_STEPS:
             raise ConfigError(f"a pattern has at most {_MOST_PATTERN_STEPS} steps, and cannot follow a plain GROUP BY")
-        columns = self._chosen([name for name in self._made if not name.startswith("_")])
+        columns = self._chosen([name for name in self._made if name not in PIPELINE_COLUMNS])
         self._refuse_waveforms(pattern.key, "a key")
         steps, guards = [], [0]
         for place, step in enumerate(pattern.steps):
@@ -172,12 +200,15 @@ class Stages:
         in_python = _PYTHON_PROCEDURE.fullmatch(config.procedure or "")
         if (config.returns or config.reads) and not in_python:
             raise ConfigError("`returns` and `reads` belong to a procedure in Python", "In SQL, end with a SELECT.")
+        if config.writes is not None and not in_python:
+            raise ConfigError("`writes` belongs to a procedure in Python", "Remove it: SQL shows what it writes.")
         if config.procedure is None:
             return
         if in_python:
             pipeline.procedure = self._python(in_python[1], in_python[2])
         else:
             pipeline.procedure = compile_procedure(config.procedure, pipeline.row, self._sandbox)
+        pipeline.writes = frozenset(pipeline.procedure.access.writes)
         self._extend({"ok": "bool", "reason": "text"}, "the procedure")
         self._extend(pipeline.procedure.returns, "the procedure")
 
@@ -189,10 +220,16 @@ class Stages:
                 f"`reads` names `{table}`, which is not a table by then", suggest(table, self._sandbox.catalog)
             )
         file, tables = self._settings.file.absolute().parent / file_name, set(self._settings.tables)
-        access = Access(reads=tables | set(self._config.reads), writes=tables)
-        return PythonProcedure(load_function(file, function), file, dict(self._config.returns), access, self._sandbox)
+        # If one that follows changes could write any table, it could set itself off.
+        unnamed = () if self._pipeline.follows else tables
+        writes = frozenset(unnamed if self._config.writes is None else self._config.writes)
+        for table in sorted(writes - tables):
+            raise ConfigError(f"`writes` names `{table}`, which is not under [tables]", suggest(table, tables))
+        access = Access(reads=tables | set(self._config.reads), writes=set(writes))
+        returns: Columns = dict(self._config.returns)
+        return PythonProcedure(load_function(file, function), file, returns, access, self._sandbox, writes)
 
-    def _alarm(self, alarm: dataflow.Alarm) -> AlarmPlan:
+    def alarm(self, alarm: dataflow.Alarm) -> AlarmPlan:
         self._refuse_waveforms(alarm.key, "a key")
         conditions = None
         if alarm.when is not None:
@@ -200,7 +237,8 @@ class Stages:
             conditions = compile_conditions(texts, self._pipeline.row, self._sandbox)
         to = self._settings.broker_for(next((stream.config.source for stream in self._pipeline.streams), None))
         name, most_keys = alarm.name or self._pipeline.name, self._settings.limits.watched_keys
-        return AlarmPlan(name, alarm, conditions, to, most_keys, self._pipeline.is_replicated)
+        is_shared = self._pipeline.is_replicated or self._pipeline.is_alike_everywhere
+        return AlarmPlan(name, alarm, conditions, to, most_keys, is_shared, bool(self._pipeline.follows))
 
     def _destination(self, publish: dataflow.Publish) -> Destination:
         pipeline, sources = self._pipeline, self._settings.sources

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from gateway.core.ordering import causes_of
 from gateway.core.pipeline import Pipeline
 from gateway.decode.stream import Stream
 from gateway.errors import ConfigError
@@ -37,6 +38,26 @@ def _closed_at_each_gateway(pipeline: Pipeline, pipelines: Mapping[str, Pipeline
         return pipeline
     upstream = (pipelines[source] for source in pipeline.query.sources if source in pipelines)
     return next(filter(None, (_closed_at_each_gateway(each, pipelines) for each in upstream)), None)
+
+
+def check_follows_once(pipeline: Pipeline, pipelines: Mapping[str, Pipeline], merging: Mapping[str, Merging]) -> None:
+    """Each gateway sees every change of its own copy, wherever that was made."""
+    key = f"pipelines.{pipeline.name}"
+    if pipeline.follows and pipeline.is_replicated:
+        stream = next(stream.name for stream in pipeline.streams if stream.config.replicate)
+        cause = f"peers copy its rows for `{stream}`, but work out those for changes to `{min(pipeline.follows)}` alone"
+        raise ConfigError(cause, "Read the changes and the replicated stream in two pipelines.", f"{key}.sql")
+    if not pipeline.follows or not (tables := summed_tables(pipeline, merging)):
+        return
+    replicated = {*merging, *(name for name, each in pipelines.items() if each.is_replicated)}
+    followed = pipeline.follows.union(*(pipelines[name].follows for name in causes_of(pipeline, pipelines)))
+    if shared := followed & replicated:
+        cause = (
+            f"writes `{tables[0]}`, where changes to `{merging[tables[0]].summed[0]}` add up; but `{min(shared)}` is "
+            "replicated, so every gateway sees each of its changes, and would add it again"
+        )
+        fix = "Use a roll-up, add in the procedure that makes the change, or write a table without counter or escrow."
+        raise ConfigError(cause, fix, f"{key}.procedure")
 
 
 def check_closes_alike(pipeline: Pipeline) -> None:

@@ -78,7 +78,9 @@ def _changes(db: sqlite3.Connection, site: Site) -> Iterator[tuple[str, Entry | 
     for name, pipeline in site.pipelines.items():
         wanted[pipeline.log.table] = Entry("pipeline", pipeline.log_columns, "")
         if (groups := pipeline.query.groups) and pipeline.query.keeps_current_rows:
-            wanted[name] = Entry("pipeline", pipeline.current_columns, repr(groups.keys))
+            # A roll-up can be built again, whatever its keys.
+            keys = "a roll-up's groups" if pipeline.is_roll_up else repr(groups.keys)
+            wanted[name] = Entry("pipeline", pipeline.current_columns, keys)
     catalog = read_catalog(db)
     for name, new in wanted.items():
         old = catalog.get(lookup(catalog, name) or "")

@@ -7,10 +7,18 @@ from gateway.config import streams
 from gateway.config.settings import Settings
 from gateway.core.drained import FeedPlan, check_places, plan_feeds
 from gateway.core.mirrored import check_mirror
+from gateway.core.ordering import causes_of, in_order_of_changes
 from gateway.core.pipeline import Pipeline, Stages
-from gateway.core.replicated import check_adds_once, check_closes_alike, check_table_name, check_wait
+from gateway.core.replicated import (
+    check_adds_once,
+    check_closes_alike,
+    check_follows_once,
+    check_table_name,
+    check_wait,
+)
 from gateway.core.steps.alarm import BUILT_IN_ALARMS, AlarmPlan
 from gateway.core.tables import BUILT_IN, log_definition, stream_columns
+from gateway.core.watching import WatchPlan, compile_watching
 from gateway.decode.stream import Stream
 from gateway.errors import ConfigError, located, suggest
 from gateway.scoring.slot import Slot
@@ -20,7 +28,7 @@ from gateway.sql.merging import Merging, compile_merging
 from gateway.sql.procedure import Procedure
 from gateway.sql.relation import Log
 from gateway.sql.sandbox import Access, Sandbox
-from gateway.sql.select import compile_select, compile_timer, parse_select
+from gateway.sql.select import compile_timer, parse_select
 from gateway.sql.syntax import Statement
 from gateway.sql.tables import declare_table
 from gateway.times import SECOND
@@ -49,6 +57,14 @@ class Site:
 
     def downstream(self, stream: str) -> list[Pipeline]:
         return [pipeline for pipeline in self.pipelines.values() if self.streams[stream] in pipeline.streams]
+
+    def set_off_by(self, stream: str) -> list[Pipeline]:
+        """Those downstream, and those that follow what they change."""
+        return [each for each in self.pipelines.values() if self.streams[stream] in each.streams + each.causes]
+
+    @property
+    def watches(self) -> list[WatchPlan]:
+        return [plan for pipeline in self.pipelines.values() for plan in pipeline.watches]
 
     @property
     def alarms(self) -> list[AlarmPlan]:
@@ -95,8 +111,9 @@ class Site:
                 self.models[name] = _load_slot(name, settings)
         for name, statement in self._in_running_order():
             self._add_pipeline(name, statement)
+        self._link_changes()
         for each in self.streams.values():
-            self._check_readable(each)
+            self.check_readable(each)
             check_wait(each, self.downstream(each.name), self.merging)
         for name, drain in settings.drains.items():
             self.feeds += plan_feeds(name, drain, self.pipelines, self.sandbox)
@@ -116,7 +133,7 @@ class Site:
                     raise ConfigError(f"the name is taken by {seen[name.lower()]}", fix, f"{section}.{name}")
                 seen[name.lower()] = f"{section}.{name}"
 
-    def _check_readable(self, stream: Stream) -> None:
+    def check_readable(self, stream: Stream) -> None:
         if not stream.pattern or stream.config.source != self.settings.broker_for(stream.config.source):
             return
         sample = re.sub(r"\{\w+\}|[+#]", "\ue000", stream.pattern.text)
@@ -134,6 +151,7 @@ class Site:
         ordered = []
         while waiting:
             names = {name.lower() for name in waiting}
+            names |= {f"changes({name})" for name in names}
             ready = next((name for name, sql in waiting.items() if not sql.tables() & names), None)
             if ready is None:
                 cause = f"pipelines read themselves in a circle: {', '.join(waiting)}"
@@ -145,16 +163,23 @@ class Site:
     def _add_pipeline(self, name: str, statement: Statement) -> None:
         config, sandbox = self.settings.pipelines[name], self.sandbox
         with located(f"pipelines.{name}.sql"):
-            query = (
-                compile_timer(statement, sandbox) if config.every else compile_select(statement, self._logs, sandbox)
-            )
-        upstream = [self.pipelines[source] for source in query.sources if source in self.pipelines]
+            if config.every:
+                query, watches = compile_timer(statement, sandbox), list[WatchPlan]()
+            else:
+                query, watches = compile_watching(name, statement, self._logs, sandbox)
+        is_roll_up = any(plan.is_roll_up for plan in watches)
+        upstream = [self.pipelines[source] for source in query.sources if source in self.pipelines and not is_roll_up]
         origins = [self.streams[source] for source in query.sources if source in self.streams]
         # A repeat is answered from the pipeline's rows, so they stay as long as its id does.
         keeps = [each.keep for each in upstream] + [max(s.config.keep, s.config.remember or 0) for s in origins]
+        keeps += [self.pipelines[plan.source].keep for plan in watches if plan.source in self.pipelines]
         keep = max(keeps, default=streams.Stream().keep) if config.keep is None else config.keep
         ancestors = list(dict.fromkeys(origins + [stream for each in upstream for stream in each.streams]))
-        pipeline = Pipeline(name, ancestors, query, keep, config.forget, config.every)
+        pipeline = Pipeline(name, ancestors, query, keep, config.forget, config.every, watches)
+        before = [self.pipelines[driver] for driver in pipeline.drivers if driver in self.pipelines]
+        pipeline.follows = {plan.source for plan in watches}.union(*(each.follows for each in before))
+        alike = {*self.merging, *(each.name for each in before if each.is_alike_everywhere)}
+        pipeline.is_alike_everywhere = bool(pipeline.follows) and alike.issuperset(pipeline.drivers)
         Stages(pipeline, self.settings, sandbox).add(self.models)
         for alarm in pipeline.alarms:
             if sum(other.name == alarm.name for other in self.alarms + pipeline.alarms) > 1:
@@ -171,6 +196,17 @@ class Site:
         sandbox.add_table(pipeline.log.table, log_definition(visible, typed=False), visible)
         if query.keeps_current_rows:
             sandbox.add_table(name, log_definition(pipeline.current_columns, typed=False), pipeline.current_columns)
+
+    def _link_changes(self) -> None:
+        """Only now is it known what each procedure writes."""
+        self.pipelines = pipelines = in_order_of_changes(self.pipelines)
+        watched = {plan.source for plan in self.watches}
+        for name, pipeline in pipelines.items():
+            pipeline.is_watched = name in watched
+            if pipeline.follows:
+                before = [pipelines[cause] for cause in causes_of(pipeline, pipelines)]
+                pipeline.causes = [s for s in self.streams.values() if any(s in each.streams for each in before)]
+            check_follows_once(pipeline, pipelines, self.merging)
 
     def _check_reach(self, pipeline: Pipeline) -> None:
         keeps = {name: (stream.config.keep, "streams") for name, stream in self.streams.items()}

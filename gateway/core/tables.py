@@ -1,15 +1,16 @@
 """The shapes of the tables that the gateway makes."""
 
 from gateway.decode.stream import Stream
+from gateway.sql.changes import OLD_PREFIX, OPERATION
 from gateway.values import SQL_TYPES, Columns, quoted
 
 PIPELINE_COLUMNS: Columns = {"_seq": "int", "_time": "time"}
 # The name of the gateway that decided a row, if the row came from a peer.
 PEER_COLUMN = "_peer"
 ALARMS = "alarms"
-CHANGES_PREFIX, OLD_PREFIX = "_changes_", "_old_"
+CHANGES_PREFIX = "_changes_"
 _STATE: Columns = {"state": "text"}
-_OPERATION: Columns = {"_op": "text"}
+_OPERATION: Columns = {OPERATION: "text"}
 BUILT_IN: dict[str, Columns] = {
     "rejects": PIPELINE_COLUMNS | {"stream": "text", "topic": "text", "reason": "text", "payload": "any"},
     "alarms": {

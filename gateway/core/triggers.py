@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from gateway.sql.merging import Merging
-from gateway.values import quoted
+from gateway.values import Columns, quoted
 
 # So that no number of gateways adding at once can overflow.
 LARGEST_SUM = 2**56
@@ -38,6 +38,11 @@ def guard_rules(db: sqlite3.Connection, tables: Mapping[str, Merging]) -> None:
     for table, merging in tables.items():
         for moment, when, statement in [*_guards(table, merging), *_value_guards(db, table, merging)]:
             add_trigger(db, table, moment, f"({when}) AND NOT _is_merging()", [statement])
+
+
+def corrects_writes(merging: Merging, columns: Columns) -> bool:
+    """Whether these triggers may answer a write with another."""
+    return bool({"max", "min"} & {*merging.rules.values()}) or any(columns[key] == "any" for key in merging.keys)
 
 
 def unsendable(db: sqlite3.Connection, table: str, row: str) -> Iterator[tuple[str, str, str]]:

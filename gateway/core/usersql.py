@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 from typing import TypeVar
 
+from gateway.core.frame import Frame
 from gateway.errors import EventError
 from gateway.sql.functions import Faults, add_functions
 
@@ -44,6 +45,9 @@ class UserSql:
         # For triggers: whether a peer's change is being written; and, if they need it, the event whose procedure runs.
         self.is_merging = self.tracks_events = False
         self.seq = 0
+        self._time: int | None = None
+        # For entries that carry on a change from outside: what made that, and whether it was a peer.
+        self.causes: dict[int, tuple[int, int]] = {}
         self.install()
 
     def install(self) -> None:
@@ -51,6 +55,9 @@ class UserSql:
         self.db.create_function("abort", 1, self._abort)
         self.db.create_function("now", 0, lambda: self.wall, deterministic=True)
         self.db.create_function("_is_merging", 0, lambda: self.is_merging)
+        self.db.create_function("_cause", 0, lambda: self.causes.get(self.seq, (self.seq,))[0])
+        self.db.create_function("_cause_time", 0, lambda: self._time)
+        self.db.create_function("_is_from_peer", 0, lambda: self.is_merging or self.causes.get(self.seq, (0, 0))[1])
         self.db.create_function("_is_utf8", 1, _is_utf8, deterministic=True)
         self.db.set_progress_handler(self._is_late, _STEPS_BETWEEN_CHECKS)
 
@@ -58,14 +65,21 @@ class UserSql:
     def has_aborted(self) -> bool:
         return self._aborted is not None
 
-    def each(self, seqs: Iterable[int], rows: Iterable[Row]) -> Iterable[Row]:
-        """The rows, with `seq` following them as they are taken."""
+    @property
+    def is_catching_up(self) -> bool:
+        return bool(self.causes)
+
+    def each(self, frame: Frame, rows: Iterable[Row]) -> Iterable[Row]:
+        """One for each of the frame's, with `seq` following them as they are taken."""
 
         def tracked() -> Iterator[Row]:
-            for self.seq, row in zip(seqs, rows, strict=True):
+            for self.seq, self._time, row in zip(frame.values("_seq"), frame.values("_time"), rows, strict=True):
                 yield row
 
         return tracked() if self.tracks_events else rows
+
+    def leave_event(self) -> None:
+        self.seq, self._time = 0, None
 
     def extend(self) -> None:
         """The time limit begins again."""
@@ -76,7 +90,8 @@ class UserSql:
         return self.db
 
     def __exit__(self, _: type | None, error: BaseException | None, __: TracebackType | None) -> None:
-        self._deadline, self.seq = None, 0
+        self._deadline = None
+        self.leave_event()
         if isinstance(error, sqlite3.Error):
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_INTERRUPT:
                 raise Overtime from None

@@ -33,7 +33,7 @@ class Merger:
         tables = [Table(sql, state, name, merging) for name, merging in {"_peers": MEMBERS, **site.merging}.items()]
         self._tables = {table.name: table for table in [*tables, self._alarms]}
         self._captures = [Capture(self._db, t, replica.escrow, t.sql_name in written) for t in self._tables.values()]
-        sql.tracks_events = bool(written)
+        sql.tracks_events |= bool(written)
         self._incoming = Incoming(replica, parts, self._tables)
         # Whether rows that were written between batches have been taken up by a transaction that did not commit.
         self._is_behind = False

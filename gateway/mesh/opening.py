@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from gateway.core.meta import UNREPLICATED, read_meta, write_meta
+from gateway.core.queues import note_emptying
 from gateway.core.site import Site
 from gateway.core.triggers import drop_triggers, unsendable
 from gateway.errors import ConfigError
@@ -28,6 +29,7 @@ def enter(db: sqlite3.Connection, me: Member, is_founder: bool, emptied: Sequenc
     drop_triggers(db)
     existing = {name.lower() for (name,) in db.execute("SELECT name FROM _catalog")}
     for table in [*_STATE, *(name for name in emptied if name.lower() in existing)]:
+        note_emptying(db, table)
         db.execute(f"DELETE FROM {quoted(table)}")
     db.execute("DELETE FROM alarms WHERE _peer NOT NULL")
     db.execute("UPDATE alarms SET _id = NULL")

@@ -9,6 +9,11 @@ from gateway.sql.sandbox import Access
 from gateway.values import Columns
 
 
+def changed_table(source: str) -> str | None:
+    """The `t` of a source that is called `changes(t)`."""
+    return source[len("changes(") : -1] if source.startswith("changes(") and source.endswith(")") else None
+
+
 @dataclass
 class Query:
     """Working columns have the source's names, `=expression` if computed, and begin with `_` if results."""
@@ -37,6 +42,11 @@ class Query:
     repeatable: bool = True
     access: Access = field(default_factory=Access)
     lookups: list[Lookup] = field(default_factory=list)
+
+    @property
+    def frames(self) -> list[str]:
+        """Those that bring its sources' rows. Each reader of changes has one of its own."""
+        return [table if changed_table(name) else name for name, table in self.sources.items()]
 
     @property
     def keeps_current_rows(self) -> bool:

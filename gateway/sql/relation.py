@@ -21,6 +21,10 @@ class Log:
     # Whether an event can give it several rows, which `_n` then tells apart.
     has_many_rows: bool = False
     event_time: str | None = None
+    # Whether each row replaces its key's last.
+    is_current: bool = False
+    # Columns to be computed along with what the SELECT asks for.
+    marks: tuple[str, ...] = ()
 
 
 @dataclass
@@ -36,13 +40,14 @@ class Relation:
     seq: str = ""
     order: str = ""
     time: str = ""
+    marks: dict[str, str] = field(default_factory=dict)
 
 
 def read_relation(statement: Statement, logs: Mapping[str, Log]) -> Relation:
     """Rewrites each driver to give only the rows between `:_from` and `:_to`."""
     relation = Relation()
     relation.seq, relation.order, relation.time = _follow(statement.tree, statement, logs, relation)
-    relation.is_plain = not relation.has_many_rows and not relation.branches
+    relation.is_plain = not relation.has_many_rows and not relation.branches and not relation.marks
     return relation
 
 
@@ -67,12 +72,16 @@ def _follow(
         return f"{prefix}_in_seq", f"{prefix}_in_order", f"{prefix}_in_time"
     name = lookup(logs, source.name) if isinstance(source, exp.Table) else None
     if name is None:
-        fix = suggest(source.name, logs) + " A table can be joined to one, or read on a timer with `every`."
+        fix = suggest(source.name, logs) + (
+            " Follow a table with changes(NAME), roll it up with GROUP BY and no time window, join it to a stream,"
+            " or read it on a timer with `every`."
+        )
         raise ConfigError(f"`{source.name or source.sql()}` is not a stream or a pipeline", fix)
     log = logs[name]
     relation.has_many_rows |= log.has_many_rows or name in relation.sources
     relation.sources += [name] * (name not in relation.sources)
     relation.drivers.append(source)
+    relation.marks |= {mark: prefix + mark for mark in log.marks}
     # NOT INDEXED keeps the planner on `_seq`, whatever indexes the joins have asked for.
     rows = f"(SELECT * FROM {quoted(log.table)} NOT INDEXED WHERE _seq BETWEEN :_from AND :_to)"
     source.this.meta["span"] = (source.this.meta["start"], source.this.meta["end"] + 1)

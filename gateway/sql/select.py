@@ -7,11 +7,12 @@ from sqlglot import exp
 
 from gateway.errors import ConfigError, suggest
 from gateway.sql.calls import DECORATIONS, WrittenCall, is_aggregate
+from gateway.sql.changes import is_change_column, with_changes_named
 from gateway.sql.group import Groups, is_time_window, read_timing
 from gateway.sql.indexes import find_lookups
-from gateway.sql.kinds import Kinds, lookup, qualified
+from gateway.sql.kinds import Catalog, Kinds, lookup, qualified
 from gateway.sql.over import WindowCalls
-from gateway.sql.query import Query
+from gateway.sql.query import Query, changed_table
 from gateway.sql.relation import Log, read_relation
 from gateway.sql.sandbox import Sandbox
 from gateway.sql.syntax import Statement, normalised, positional, split_statements
@@ -26,13 +27,15 @@ _SQLITE_AGGREGATES = ("group_concat", "json_group_array", "json_group_object")
 
 
 def parse_select(text: str, on_a_timer: bool) -> Statement:
-    statement = Statement(text)
+    statement = with_changes_named(Statement(text))
     if not isinstance(statement.tree, exp.Select | exp.SetOperation):
         raise ConfigError("is not a SELECT", "Write SELECT … FROM a stream or another pipeline.")
+    if on_a_timer and any(map(changed_table, statement.tables())):
+        raise ConfigError("a timer reads tables as they are, not their changes", "Remove `every`, or changes().")
     if on_a_timer:
         return statement
     if isinstance(statement.tree, exp.SetOperation):
-        return Statement(f"SELECT * FROM ({next(split_statements(text)).removesuffix(';')}\n)")
+        return Statement(f"SELECT * FROM ({next(split_statements(statement.source)).removesuffix(';')}\n)")
     for clause in (clause for clause, value in statement.tree.args.items() if value and clause not in _CLAUSES):
         fix = "A stream has no end to wait for. Use GROUP BY, QUALIFY, or `every` to query on a timer."
         raise ConfigError(f"{_UNSUPPORTED.get(clause, clause.upper())} is not supported", fix)
@@ -58,8 +61,8 @@ def compile_timer(statement: Statement, sandbox: Sandbox) -> Query:
     return query
 
 
-def compile_select(statement: Statement, logs: Mapping[str, Log], sandbox: Sandbox) -> Query:
-    return _Compiler(statement, logs, sandbox).compile()
+def compile_select(statement: Statement, logs: Mapping[str, Log], sandbox: Sandbox, catalog: Catalog) -> Query:
+    return _Compiler(statement, logs, sandbox, catalog).compile()
 
 
 def _ancestors(node: exp.Expr) -> Iterator[exp.Expr]:
@@ -67,27 +70,32 @@ def _ancestors(node: exp.Expr) -> Iterator[exp.Expr]:
         yield (node := node.parent)
 
 
-def _add_column(query: Query, name: str, kind: Kind, working: str) -> None:
+def _add_column(query: Query, name: str, kind: Kind, working: str, is_copied: bool = False) -> None:
     if lookup(query.columns, name):
         raise ConfigError(f"two columns are named `{name}`", "Rename one with AS.")
-    if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) and not (name == working and name in ("_seq", "_time")):
+    is_ours = (name == working and name in ("_seq", "_time")) or (is_copied and is_change_column(name))
+    if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) and not is_ours:
         fix = "Give it a name of letters, digits and _ with AS. Only the gateway's columns begin with _."
         raise ConfigError(f"`{name}` cannot name a column", fix)
     query.columns[name], query.outputs[name] = kind, working
 
 
 class _Compiler:
-    def __init__(self, statement: Statement, logs: Mapping[str, Log], sandbox: Sandbox) -> None:
+    def __init__(self, statement: Statement, logs: Mapping[str, Log], sandbox: Sandbox, catalog: Catalog) -> None:
         self._statement, self._select, self._sandbox, self._logs = statement, statement.tree, sandbox, logs
-        self._kinds = Kinds(statement, sandbox.catalog)
+        self._kinds = Kinds(statement, catalog)
         settle_waveforms(statement, self._kinds)
         self._relation = relation = read_relation(statement, logs)
+        for table in statement.tree.find_all(exp.Table):
+            if changed_table(table.name) and not any(table is driver for driver in relation.drivers):
+                fix = "Put it first in FROM, and join the rest to it."
+                raise ConfigError(f"`{table.name}` can only drive a pipeline", fix)
         self._query = Query(
             {name: logs[name].table for name in relation.sources}, relation.is_plain, relation.has_many_rows
         )
         self._calls = WindowCalls(statement, self._kinds, self._provide, self._provide_time)
         self._aliases = {item.alias: item.this for item in self._select.expressions if isinstance(item, exp.Alias)}
-        self._before = {} if relation.is_plain else {"_time": relation.time}
+        self._before = {} if relation.is_plain else {"_time": relation.time, **relation.marks}
         self._after: dict[str, str] = {}
         self._parameters: dict[str, str] = {}
         # For each GROUP BY key, by what it is when computed, the working column that has it afterwards.
@@ -248,8 +256,8 @@ class _Compiler:
     def _group(self) -> None:
         if self._own(self._select, exp.Window):
             raise ConfigError("OVER cannot stand beside GROUP BY", "Put it in a second pipeline that reads this one.")
-        if any(self._logs[source].table != source for source in self._query.sources):
-            fix = "To total the current rows, query them on a timer, with `every`."
+        if any(self._logs[source].is_current for source in self._query.sources):
+            fix = "To roll them up, name it alone in FROM, with no time window. To group its updates, use changes()."
             raise ConfigError("its source keeps current rows, so each update of one would count as another row", fix)
         if (group := self._select.args.get("group")) and any(v for k, v in group.args.items() if k != "expressions"):
             raise ConfigError("GROUP BY takes a plain list of keys")
@@ -290,14 +298,14 @@ class _Compiler:
                 self._after[working] = text
         else:
             working = self._provide(expression)
-        _add_column(self._query, found.name if found else item.alias_or_name, kind, working)
+        _add_column(self._query, found.name if found else item.alias_or_name, kind, working, found is not None)
 
     def _add_all(self, star: exp.Expr) -> None:
         if self._query.groups:
             raise ConfigError("* cannot stand beside GROUP BY", "List the keys and the aggregates.")
         for source, name, kind in self._kinds.starred(self._select, star):
-            if not name.startswith("_"):
-                _add_column(self._query, name, kind, self._provide(self._identify_column(source, name)))
+            if not name.startswith("_") or is_change_column(name):
+                _add_column(self._query, name, kind, self._provide(self._identify_column(source, name)), True)
 
     def _finished(self, expression: exp.Expr) -> str:
         """An expression over one row of results, with a parameter for each value that it needs."""

@@ -54,6 +54,16 @@ CREATE TABLE _window_rows (
 CREATE TABLE _window_inputs (
   window INTEGER NOT NULL, seq INTEGER NOT NULL, inputs BLOB NOT NULL, UNIQUE (window, seq)
 ) STRICT;
+CREATE TABLE _rollups (
+  id INTEGER PRIMARY KEY, pipeline TEXT NOT NULL COLLATE NOCASE UNIQUE, definition TEXT NOT NULL
+) STRICT;
+CREATE TABLE _rollup_groups (
+  rollup INTEGER NOT NULL, key TEXT NOT NULL, shown BLOB, state BLOB NOT NULL, PRIMARY KEY (rollup, key)
+) STRICT, WITHOUT ROWID;
+CREATE TABLE _rollup_values (
+  rollup INTEGER NOT NULL, key TEXT NOT NULL, input INTEGER NOT NULL, value ANY NOT NULL, n INTEGER NOT NULL,
+  PRIMARY KEY (rollup, key, input, value)
+) STRICT, WITHOUT ROWID;
 
 CREATE TABLE _outboxes (name TEXT PRIMARY KEY, done INTEGER NOT NULL, finished BLOB NOT NULL) STRICT, WITHOUT ROWID;
 CREATE TABLE _outbox_messages (

@@ -205,18 +205,27 @@ def test_shop(play):
         for name in ("available", "cents", "reorder_at")
     )
     carts, reasons, totals, low, alarms = defaultdict(Counter), [], [], set(), []
+    wishes, news = defaultdict(set), []
     for name, kind, body in site.sent():
         if kind == "checkout":
             totals.append(sum(prices[sku] * quantity for sku, quantity in carts.pop(name, {}).items()))
+            if totals[-1]:
+                wishes.pop(name, None)
             continue
         sku, taken = (name, -body["quantity"]) if kind == "delivery" else (body["sku"], body["quantity"])
         if kind == "change":
             is_absent = carts[name][sku] + taken < 0
             reasons.append("out of stock" if taken > stock[sku] else "not in the cart" if is_absent else None)
+            if reasons[-1] == "out of stock":
+                wishes[name].add(sku)
             if reasons[-1]:
                 continue
             carts[name][sku] += taken
+            wishes[name].discard(sku)
         stock[sku] -= taken
+        if 0 in (stock[sku], stock[sku] + taken):
+            told = {cart for cart in carts if carts[cart][sku] > 0} | {cart for cart in wishes if sku in wishes[cart]}
+            news += [(cart, sku, stock[sku] == 0) for cart in told]
         if stock[sku] > 2 * reorder_at[sku] if sku in low else stock[sku] <= reorder_at[sku]:
             low ^= {sku}
             alarms.append((sku, "raised" if sku in low else "cleared"))
@@ -224,4 +233,10 @@ def test_shop(play):
     assert [each["reason"] for each in site.messages("/reservation")] == reasons
     assert [(each["total_cents"] or 0, each["ok"]) for each in site.messages("/order")] == [(n, n > 0) for n in totals]
     assert dict(site.rows("SELECT sku, available FROM inventory")) == stock
+    assert {sold_out for _, _, sold_out in news} == {True, False}
+    assert sorted(tuple(each.values()) for each in site.messages("/stock")) == sorted(news)
+    values = {sku: stock[sku] * prices[sku] for sku in stock}
+    by_category = {"appliances": values["kettle"], "crockery": values["mug"] + values["teapot"]}
+    assert dict(site.rows("SELECT category, value_cents FROM category_stock")) == by_category
+    assert site.rows("SELECT products, value_cents FROM store_stock") == [(3, sum(values.values()))]
     assert [(each["key"], each["state"]) for each in site.messages(tuple(f"low_stock/{s}" for s in stock))] == alarms

@@ -11,7 +11,7 @@ from gateway.config import dataflow
 from gateway.core.frame import Frame
 from gateway.core.log import Effects, Message, Publication
 from gateway.core.meta import mark_unreplicated
-from gateway.core.steps.publish import Publish
+from gateway.core.steps.publish import Destination, Publish
 from gateway.core.steps.step import Step, TimedStep
 from gateway.core.tables import BUILT_IN
 from gateway.core.usersql import UserSql
@@ -47,6 +47,14 @@ class AlarmPlan:
     most_keys: int
     # Whether its events are replicated, so that a key means the same at every gateway, and any may clear it.
     is_shared: bool = False
+    # Whether its rows are states, of which the last to come holds, whatever the clocks that timed them.
+    follows_state: bool = False
+    # For console rules: a new one sets off no `publish`, and `most_keys` bounds one whose key might be anything.
+    sets_off_commands: bool = True
+    has_key_limit: bool = False
+
+    def sets_off(self, destination: Destination) -> bool:
+        return self.sets_off_commands and bool(destination.on) and destination.alarm in (None, self.name)
 
 
 def alarm_message(state: str, row: Sequence[Any]) -> Message:
@@ -90,6 +98,10 @@ class Alarm(TimedStep):
         wait = self._config.hold if self._config.silent is None else self._config.silent
         self._due = {key: age + wait for key, state in self._states.items() if not state.is_raised}
 
+    def take_over_from(self, other: "Alarm") -> None:
+        """Instead of `open`. Every wait goes on."""
+        self._states, self._due = other._states, other._due
+
     def run(self, frame: Frame, effects: Effects) -> Frame:
         conditions = self.plan.conditions
         entries = zip(range(len(frame)), frame.values("_seq"), self._keys(frame), strict=True)
@@ -100,7 +112,7 @@ class Alarm(TimedStep):
         with self._sql as db:
             truths = [db.execute(conditions.text, row).fetchone() for row in frame.rows(conditions.inputs)]
         for at, seq, key in entries:
-            if truths[at][0] or key in self._states:
+            if key in self._states or (truths[at][0] and self._has_room(effects)):
                 self._judge(frame, at, seq, key, truths[at], effects)
         return frame
 
@@ -158,6 +170,11 @@ class Alarm(TimedStep):
         names = self._config.key
         return frame.values(names[0]) if len(names) == 1 else list(frame.rows(names))
 
+    def _has_room(self, effects: Effects) -> bool:
+        if is_full := self.plan.has_key_limit and len(self._states) >= self.plan.most_keys:
+            effects.counts[self.owner, "unwatched"] += 1
+        return not is_full
+
     def _heard_from(self, frame: Frame, at: int, seq: int, key: Hashable, effects: Effects) -> None:
         if key not in self._states and len(self._states) >= self.plan.most_keys:
             effects.counts[self.owner, "unwatched"] += 1
@@ -173,7 +190,9 @@ class Alarm(TimedStep):
         state = self._states.get(key) or _State(since=time, row=self._row(frame, at))
         gap = 0 if state.since is None else time - state.since
         if -_MOST_OUT_OF_ORDER <= gap < 0:
-            return  # an older reading says nothing against a newer one
+            if not self.plan.follows_state:
+                return  # an older reading says nothing against a newer one
+            time, gap = time - gap, 0
         if not state.is_raised and not 0 <= gap <= hold + _CLOCK_LEAP:
             self._set(seq, key, None)  # the clock was set, so the time held is unknown
             state = _State(since=time, row=self._row(frame, at))

@@ -11,6 +11,7 @@ from typing import Any
 from gateway.core.frame import Frame
 from gateway.core.log import Effects
 from gateway.core.meta import read_meta, write_meta
+from gateway.core.steps.current import HAS_ROW
 from gateway.core.steps.rows import Rows, replay_stored_inputs, store_inputs
 from gateway.core.steps.step import TimedStep
 from gateway.core.usersql import UserSql
@@ -73,14 +74,14 @@ class _MachineStep(TimedStep):
 
 
 class Group(_MachineStep):
-    def __init__(self, sql: UserSql, pipeline: str, query: Query, lateness: int, idle: int) -> None:
-        super().__init__(pipeline, "sql", list(query.sources))
+    def __init__(self, sql: UserSql, pipeline: str, query: Query, lateness: int, idle: int, is_watched: bool) -> None:
+        super().__init__(pipeline, "sql", query.frames)
         assert query.groups
         self._sql, self._query, self._groups, self._rows = sql, query, query.groups, Rows(sql, query)
         self.reads = query.access.reads
         self.adds_to = {pipeline} if query.keeps_current_rows else set()
         self._tally = Tally(query.groups)
-        self._lateness, self._idle = lateness, idle
+        self._lateness, self._idle, self._is_watched = lateness, idle, is_watched
         self._names = ["_seq", *(f"_k{n}" for n in range(len(query.groups.keys))), "_time", "_end", *self._tally.names]
 
     def open(self, windows: Windows) -> None:
@@ -137,6 +138,8 @@ class Group(_MachineStep):
         if self._groups.timing:
             return self._rows.finished(self._unless_set_aside(frame, effects))[0]
         keys = [key_text(key) for _, key, _ in results]
+        if self._is_watched:
+            return self._with_lost_rows(frame).plus({"_key": keys})
         frame, kept = self._rows.finished(frame)
         # Only each key's last row is current. If HAVING dropped that one, the key has no row.
         last = {key: at for at, key in enumerate(keys)}
@@ -144,6 +147,19 @@ class Group(_MachineStep):
         for at in set(last.values()).difference(kept):
             self._delete_current(results[at][1])
         return frame.plus({"_key": [keys[at] if last[keys[at]] == at else None for at in kept]})
+
+    def _with_lost_rows(self, frame: Frame) -> Frame:
+        """Those that HAVING drops stay, with no values, for KeepCurrent to delete in their turn."""
+        finished, kept = self._rows.finished(frame)
+        if kept is None:
+            return finished.plus({HAS_ROW: [True] * len(frame)})
+        places = {at: place for place, at in enumerate(kept)}
+        columns = {
+            name: [finished.values(name)[places[at]] if at in places else None for at in range(len(frame))]
+            for name in self._query.outputs
+        }
+        has_rows = [at in places for at in range(len(frame))]
+        return Frame(columns | {"_seq": frame.values("_seq"), "_time": frame.values("_time"), HAS_ROW: has_rows})
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class RunProcedure(Step):
             if self._is_one_write and self._all_succeed(db, frame):
                 return frame.plus({"ok": [1] * len(frame), "reason": [None] * len(frame)})
             parameters = zip(*(frame.rows(statement.inputs) for statement in self._statements), strict=True)
-            rows = [self._run_one(db, each) for each in self._sql.each(frame.values("_seq"), parameters)]
+            rows = [self._run_one(db, each) for each in self._sql.each(frame, parameters)]
         outcomes = Frame.of_rows(self._names, rows)
         effects.counts[self.owner, "refused"] += len(frame) - sum(outcomes.values("ok"))
         return frame.plus(outcomes.columns)
@@ -39,7 +39,7 @@ class RunProcedure(Step):
         statement = self._statements[0]
         db.execute("SAVEPOINT procedure")
         try:
-            db.executemany(statement.text, self._sql.each(frame.values("_seq"), frame.rows(statement.inputs)))
+            db.executemany(statement.text, self._sql.each(frame, frame.rows(statement.inputs)))
         except sqlite3.Error as error:
             self._undo(db, error, began=True)
             return False

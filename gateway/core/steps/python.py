@@ -40,6 +40,7 @@ class PythonProcedure:
     # All that it may use, since what it will use cannot be known.
     access: Access
     sandbox: Sandbox
+    may_write: frozenset[str]
 
     def __post_init__(self) -> None:
         self.digest = hashlib.sha256(self.file.read_bytes()).hexdigest()
@@ -138,6 +139,8 @@ class _Tables:
         text, kinds, access = compile_statement(sql, self.__procedure.sandbox)
         for table in access.reads - self.__procedure.access.reads:
             raise ConfigError(f"reads `{table}`", "Name it in the pipeline's `reads`.")
+        for table in sorted(access.writes - self.__procedure.may_write):
+            raise ConfigError(f"writes `{table}`", "Name it in the pipeline's `writes`.")
         if len(self.__checked) >= _STATEMENTS_REMEMBERED:
             self.__checked.clear()
         self.__checked[sql] = text, [place for place, kind in enumerate(kinds) if kind == "floats"]
@@ -165,7 +168,7 @@ class RunPython(Step):
         with self._sql as db, self._time_limit():
             rows = [
                 self._run_one(db, Row(zip(self._columns, row, strict=True)), effects)
-                for row in self._sql.each(frame.values("_seq"), frame.rows(self._columns))
+                for row in self._sql.each(frame, frame.rows(self._columns))
             ]
         outcomes = Frame.of_rows(["ok", "reason", *self._returns], rows)
         effects.counts[self.owner, "refused"] += len(frame) - sum(outcomes.values("ok"))

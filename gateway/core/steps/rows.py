@@ -39,12 +39,12 @@ def fetch_limited(cursor: sqlite3.Cursor, events: int) -> list[tuple[object, ...
 
 class Rows:
     def __init__(self, sql: UserSql, query: Query) -> None:
-        self._sql, self._query = sql, query
+        self._sql, self._query, self._frames = sql, query, query.frames
         self._outputs = {"_seq": "_seq", "_time": "_time"} | query.outputs
 
     def arrived(self, frames: Mapping[str, Frame]) -> Frame | None:
         """The rows that pass WHERE, with all that is computed before the windows."""
-        if not (present := [frames[name] for name in self._query.sources if name in frames]):
+        if not (present := [frames[name] for name in self._frames if name in frames]):
             return None
         if self._query.is_plain:
             frame = self._extend(present[0])

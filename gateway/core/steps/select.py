@@ -20,7 +20,7 @@ from gateway.sql.query import Query
 
 class Select(Step):
     def __init__(self, sql: UserSql, pipeline: str, query: Query) -> None:
-        super().__init__(pipeline, "sql", list(query.sources))
+        super().__init__(pipeline, "sql", query.frames)
         self.reads = query.access.reads
         self._db, self._query, self._rows = sql.db, query, Rows(sql, query)
         self._windows: list[RingWindow | SlidingWindow] = []

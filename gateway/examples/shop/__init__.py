@@ -1,1 +1,1 @@
-"""Inventory, carts and a low-stock alarm."""
+"""Inventory with roll-ups, carts that are told when an item runs out, and a low-stock alarm."""

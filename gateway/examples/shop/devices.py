@@ -7,8 +7,8 @@ from typing import Any
 
 from gateway.examples.catalog import Reading
 
-STORY = "Simulated shoppers fill carts and check out. Kettles run low, then out, until a delivery after 10 seconds."
-QUERY = "SELECT * FROM inventory"
+STORY = "Simulated shoppers fill carts and check out. Kettles run out, and carts are told, until a delivery comes."
+QUERY = "SELECT category, products, sold_out, value_cents FROM category_stock"
 _STEPS_PER_SECOND, _STEPS_BETWEEN_DELIVERIES, _SHOPPERS = 4, 40, 3
 _DELIVERY = {"kettle": 20, "mug": 12, "teapot": 8}
 
@@ -37,6 +37,8 @@ def simulate(start_ms: int, seed: int) -> Iterator[Reading]:
 
 
 def narrate(topic: str, decision: dict[str, Any]) -> str | None:
+    if topic.endswith("/stock"):
+        return f"{decision['cart']}  is told     {decision['sku']} is {'sold out' if decision['sold_out'] else 'back'}"
     if topic.endswith("/order"):
         action, result = "checks out", f"pays {(decision['total_cents'] or 0) / 100:.2f}"
     else:
