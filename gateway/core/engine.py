@@ -243,7 +243,7 @@ class Engine:
         shedding = self.excess and Shedding(self.db, retention.tables, self.excess, last, rows)
         going = retention.expired
         if shedding:
-            going = going | {table: max(horizon, going.get(table, 0)) for table, horizon in shedding.horizons.items()}
+            going = going | {t: max(each, shedding.warning, going.get(t, 0)) for t, each in shedding.horizons.items()}
         if has_gaps or going:
             write_meta(self.db, "seq", self._taken_seq)
         needed_after = self._windows.save(self._taken_seq, effects.now.age, rows, going)

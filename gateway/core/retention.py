@@ -26,6 +26,7 @@ class Retention:
         # For each table that has rows to lose, the last `_seq` among them.
         self.expired: dict[str, int] = {}
         self._rows_per_pass: dict[str, int] = {}
+        self._allowance = _ROWS_PER_IDLE_PASS
 
     @property
     def tables(self) -> list[str]:
@@ -55,10 +56,12 @@ class Retention:
 
     def prune(self, events: int, needed_after: Mapping[str, int]) -> bool:
         """Delete faster than events arrive, but nothing that a window still needs. Says whether more is due."""
+        # A pass with no events may lie between two that have some, so passes grow only as the quiet lasts.
+        self._allowance = _ROWS_PER_BUSY_PASS if events else min(2 * self._allowance, _ROWS_PER_IDLE_PASS)
         for table, horizon in list(self.expired.items()):
             allowed = min(horizon, needed_after.get(table, horizon))
             most = self._rows_per_pass.get(table, _ROWS_AT_FIRST)
-            quota = 2 * events + min(most, _ROWS_PER_BUSY_PASS) if events else most
+            quota = 2 * events + min(most, self._allowance)
             oldest = f"SELECT _seq FROM {quoted(table)} WHERE _seq <= ? ORDER BY _seq LIMIT ?"
             deletion = f"DELETE FROM {quoted(table)} WHERE _seq <= (SELECT max(_seq) FROM ({oldest}))"
             free_pages = self._free_pages()

@@ -33,6 +33,8 @@ class Shedding:
         firsts = {table: first for table, limit in limits.items() if (first := self._oldest(table, limit))}
         oldest = min((first for table, first in firsts.items() if table not in _KEPT_FOR_OTHERS), default=0)
         self.has_rows_to_delete = bool(oldest)
+        # A snapshot counts only from the next commit, so windows are asked well before their rows are to go.
+        self.warning = oldest + (last_seq - oldest) // 4
         reach = min(int(excess.share * max(0, last_seq - oldest)), 2 * events + _LEAST_NUMBERS_PER_PASS)
         # For each table that has rows to lose, the last `_seq` among them.
         self.horizons = {t: min(limits[t], oldest + reach) for t, first in firsts.items() if first <= oldest + reach}

@@ -3,6 +3,8 @@
 Its standard input is a socket to the daemon, which stores its progress. When that closes, it ends at once.
 """
 
+import gc
+import logging
 import os
 import pickle
 import signal
@@ -131,6 +133,9 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Arrow's own holds on to what it frees
+    logging.disable()  # a library's log might quote a secret
+    # Rows come and go by the million, and none is in a cycle.
+    gc.set_threshold(100_000)
     connection = socket.socket(fileno=0)
     connection.setblocking(True)
     daemon = Daemon(connection)

@@ -4,6 +4,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+# A commit on the same disk waits behind a sync, so a large file is synced in pieces.
+_BYTES_PER_SYNC = 2**19
+
 
 def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
@@ -24,9 +27,10 @@ def write_durably(file: Path, content: bytes, is_private: bool = False) -> None:
     draft = file.with_name(f".{file.name}.new")
     try:
         with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600 if is_private else 0o666)) as out:
-            out.write(content)
-            out.flush()
-            os.fsync(out.fileno())
+            for start in range(0, len(content) or 1, _BYTES_PER_SYNC):
+                out.write(content[start : start + _BYTES_PER_SYNC])
+                out.flush()
+                os.fsync(out.fileno())
         draft.replace(file)
     except OSError:
         draft.unlink(missing_ok=True)

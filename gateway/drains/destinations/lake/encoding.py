@@ -45,7 +45,7 @@ finally:
 
 
 class Encoder:
-    """For one parcel. It uses only the plain and dictionary encodings, which every reader has."""
+    """For one parcel."""
 
     def __init__(self, columns: Columns, label: dict[bytes, bytes], compression: str) -> None:
         self._columns, self._compression = columns, compression
@@ -87,10 +87,12 @@ class Encoder:
 
     def _writer(self, number: int) -> Any:
         if number not in self._files:
+            rising = {name: "DELTA_BINARY_PACKED" for name, kind in self._columns.items() if kind == "time"}
+            rising |= {"_seq": "DELTA_BINARY_PACKED", ROW_ID: "DELTA_BYTE_ARRAY"}
             repeating = [
                 f"{name}.list.element" if kind == "floats" else name
                 for name, kind in self._columns.items()
-                if kind != "time" and name not in (ROW_ID, "_seq")
+                if name not in rising
             ]
             sink = pyarrow.BufferOutputStream()
             writer = pyarrow.parquet.ParquetWriter(
@@ -98,6 +100,7 @@ class Encoder:
                 self._schema,
                 compression=self._compression,
                 use_dictionary=repeating,
+                column_encoding=rising,
                 dictionary_pagesize_limit=_DICTIONARY_BYTES,
             )
             self._files[number] = writer, sink
