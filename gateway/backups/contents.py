@@ -19,7 +19,7 @@ IDENTITY = "peers/identity.json"
 # What belongs to one run, or to one copy of the database.
 OF_THE_DATABASE = (*damage.DATABASE_FILES, damage.WITNESS, damage.DAMAGE_NOTE, "gateway.running", "gateway.json")
 # What a restore replaces whole.
-OF_THE_GATEWAY = ("models", "model.key", "token", "access")
+OF_THE_GATEWAY = ("models", "model.key", "alarm-rules.json", "token", "access")
 
 _NEVER_HELD = {*OF_THE_DATABASE, LOCK, damage.RESTORE_NOTE, damage.REPLACED, "peers", "lost+found"}
 _DATED_BACKUP = re.compile(r"gateway-\w+-\d{8}T\d{6}Z\.zip")

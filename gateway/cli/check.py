@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from gateway.cli.output import print_json
+import msgspec
+
+from gateway.cli.output import as_cell, print_json
+from gateway.cli.rules import in_a_line
 from gateway.config.settings import Settings
 from gateway.core.assembly import assemble
 from gateway.core.crashes import Crashes
@@ -19,6 +22,8 @@ from gateway.core.usersql import UserSql
 from gateway.drains.orders import check_drains
 from gateway.errors import located
 from gateway.lifecycle.fetching.catalog import check_fetching
+from gateway.rules.book import RuleBook
+from gateway.rules.listing import list_rules
 from gateway.sources.catalog import check_source
 from gateway.store.database import inspecting
 from gateway.times import SECOND
@@ -26,7 +31,8 @@ from gateway.tls import http_certificate, server_context
 
 
 def run_check(settings: Settings, as_json: bool) -> None:
-    site = Site(settings)
+    book = RuleBook.load(Site(settings))
+    site = book.site
     with located(file=str(settings.file)):
         if settings.mqtt.enabled and settings.mqtt.tls:
             server_context(settings.mqtt.tls)
@@ -46,6 +52,11 @@ def run_check(settings: Settings, as_json: bool) -> None:
             print(f"{report['kind']} {report['name']}: {'; '.join([_summary(report), *_replication(report)])}")
     if warning := settings.http.warning:
         print(f"warning: {warning}", file=sys.stderr)
+    for rule in (msgspec.to_builtins(each) for each in list_rules(book) if each.origin == "console"):
+        if as_json:
+            print_json({"kind": "rule"} | rule)
+        else:
+            print(as_cell(f"rule {rule['name']}: on {rule['pipeline']}, kept in {book.file}; {in_a_line(rule)}"))
     if not as_json:
         print(f"{settings.file} is valid")
 

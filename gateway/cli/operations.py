@@ -11,7 +11,7 @@ from gateway.errors import GatewayError
 
 stream = typer.Typer(help="Pause, resume or skip a stream.", no_args_is_help=True)
 rejects = typer.Typer(help="List rejected events, or run them again.", no_args_is_help=True)
-alarms = typer.Typer(help="List alarms, or acknowledge them.", no_args_is_help=True)
+alarms = typer.Typer(help="List alarms or their rules, or acknowledge them.", no_args_is_help=True)
 
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 OfStream = Annotated[str | None, typer.Option("--stream", metavar="NAME", help="Only this stream's.")]
@@ -87,6 +87,15 @@ def list_alarms(
     from gateway.operations.alarms import alarms_query
 
     _show(config, alarms_query(with_cleared), as_json)
+
+
+@alarms.command()
+def rules(config: ConfigFile = None, as_json: AsJson = False) -> None:
+    """Show the rules of gateway.toml and of the console, as TOML."""
+    from gateway.cli.rules import run_rules
+    from gateway.config.load import load_settings
+
+    run_rules(load_settings(config), as_json)
 
 
 @alarms.command()

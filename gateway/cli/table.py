@@ -36,9 +36,10 @@ def _on_the_file(settings: Settings, name: str, file: Path) -> dict[str, Any]:
     from gateway.files.tables import load_initial_tables
     from gateway.operations.tables import load_table
     from gateway.peers.operations import open_peering
+    from gateway.rules.book import RuleBook
     from gateway.store.database import claim, explained, writing
 
-    site = Site(settings)
+    site = RuleBook.load(Site(settings)).site
     with claim(settings.data_dir), explained(settings.database), writing(settings.database) as db:
         # As at a start, which makes the tables. For a site, it is a run that no peer hears.
         peering = open_peering(site, db)

@@ -28,6 +28,7 @@ class Limits(Section):
     alarms: Count = 100_000
     conflicts: Count = 10_000
     watched_keys: Count = 100_000
+    console_rules: Count = 32
     window_memory: Bytes = default("256MiB")
     model_size: Bytes = default("64MiB")
     model_check_memory: Bytes = default("1GiB")

@@ -23,6 +23,7 @@ from gateway.api.models import ModelRoutes
 from gateway.api.operations import OperationRoutes
 from gateway.api.peers import PeerRoutes
 from gateway.api.requests import Requests
+from gateway.api.rules import RuleRoutes
 from gateway.api.server import HttpServer
 from gateway.api.site import SiteRoutes
 from gateway.config.load import load_settings
@@ -47,6 +48,8 @@ from gateway.operations.holding import Holding
 from gateway.operations.reload import check_reloadable, successor
 from gateway.operations.retries import Retries
 from gateway.peers.operations import PeerOperations, open_peering
+from gateway.rules.book import RuleBook
+from gateway.rules.keeping import Rules
 from gateway.sources.catalog import make_source
 from gateway.store.database import explained, inspecting
 from gateway.tls import Certificate, http_certificate
@@ -59,11 +62,13 @@ _STREAM_COUNTS = ("rows", "from_peers", "repeats", "ignored", "clock_unset", "re
 class Service:
     def __init__(self, site: Site, db: sqlite3.Connection) -> None:
         self._settings, self._started = site.settings, time.monotonic()
+        site = (book := RuleBook.load(site)).site
         peering = open_peering(site, db)
         self._runner = runner = Runner(
             Engine(site, db, time.monotonic, replicate=peering.replicate if peering else None)
         )
         self._peers = PeerOperations(runner, peering, self._rebuild_engine, self._fail)
+        self._rules = Rules(runner, book, self._change_alarms)
         load_initial_tables(site, db)
         self._holding = Holding(runner)
         self._reloads: set[asyncio.Task[None]] = set()
@@ -91,7 +96,7 @@ class Service:
         async with AsyncExitStack() as stack:
             live = LiveRoutes(self._live)
             more_routes = ModelRoutes(self._models), PeerRoutes(self._peers), DrainRoutes(self._drains), live
-            all_routes = [routes, *more_routes, SiteRoutes(runner, self._own_name)]
+            all_routes = [routes, *more_routes, SiteRoutes(runner, self._own_name), RuleRoutes(self._rules)]
             http = HttpServer(runner, token(settings, create=True), self._requests, all_routes, self.status)
             self._http = http
             self._peers.start()
@@ -166,7 +171,7 @@ class Service:
         runner, file = self._runner, self._settings.file
         try:
             with located(file=str(file)), explained(self._settings.database):
-                site = self._next_site()
+                site = (book := RuleBook.load(self._next_site())).site
                 certificate = http_certificate(site.settings.http)
                 runner.engine = successor(runner.engine, site, runner.age(), self._peers.replicate)
         except GatewayError as error:
@@ -177,10 +182,8 @@ class Service:
         self._holding.hold_streams()
         self._models.reconfigure(site)
         self._drains.reconfigure(site.settings)
-        if self._listener:
-            self._listener.reconfigure(site)
-        for source in self._sources:
-            source.reconfigure(site)
+        self._rules.adopt(book)
+        self._route(site)
         # The old engine was frozen at the start, and would never be freed.
         gc.unfreeze()
         _freeze_what_lasts()
@@ -207,6 +210,24 @@ class Service:
         runner = self._runner
         runner.engine = successor(runner.engine, runner.engine.site, runner.age(), self._peers.replicate)
         self._holding.hold_streams()
+
+    def _change_alarms(self, site: Site) -> None:
+        """Call it between batches. If it fails, nothing has changed."""
+        runner = self._runner
+        if replicate := self._peers.replicate:
+            runner.engine = successor(runner.engine, site, runner.age(), replicate)
+            self._holding.hold_streams()
+            gc.unfreeze()
+            _freeze_what_lasts()
+        else:
+            runner.engine.change_alarms(site, runner.age())
+        self._route(site)
+
+    def _route(self, site: Site) -> None:
+        if self._listener:
+            self._listener.reconfigure(site)
+        for source in self._sources:
+            source.reconfigure(site)
 
     def _next_site(self) -> Site:
         settings = load_settings(self._settings.file)
