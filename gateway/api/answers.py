@@ -122,3 +122,7 @@ class Ended(TypedDict):
 
 class Revoked(TypedDict):
     revoked: str
+
+
+class Removed(TypedDict):
+    removed: str

@@ -12,6 +12,7 @@ from gateway.api.events import EventQuery
 from gateway.api.route import Route
 from gateway.api.sql import CSV, JSON_LINES, Query
 from gateway.api.url_queries import AlarmsQuery, HistoryQuery, LiveQuery, RejectsQuery, TableQuery, WhyQuery
+from gateway.rules.rule import ListedRule, Rule
 
 EVENTS = Route("POST", "/v1/streams/{name}", "operate", "Post an event, or a list of them", Object, query=EventQuery)
 WEBSOCKET = Route("GET", "/v1/live", "read", "Subscribe to live state over a WebSocket")
@@ -63,10 +64,11 @@ ROUTES = (
           operations.Acknowledge),
     Route("GET", "/v1/alarms/{name}/why", "read", "The row and the inputs that raised an alarm", Object,
           query=WhyQuery),
-    Route("GET", "/v1/rules", "read", "List the alarm rules", list[Object]),
-    Route("POST", "/v1/rules/preview", "read", "What a rule would have raised on the hot rows", Object),
-    Route("PUT", "/v1/rules/{name}", "operate", "Add or change an alarm rule", Object, "rule set"),
-    Route("DELETE", "/v1/rules/{name}", "operate", "Remove a rule, or go back to the file's", Object, "rule delete"),
+    Route("GET", "/v1/rules", "read", "List the alarm rules", list[ListedRule]),
+    Route("POST", "/v1/rules/preview", "read", "What a rule would have raised on the hot rows", Object, body=Rule),
+    Route("PUT", "/v1/rules/{name}", "operate", "Add or change an alarm rule", ListedRule, "rule set", Rule),
+    Route("DELETE", "/v1/rules/{name}", "operate", "Remove a rule, or go back to the file's", answers.Removed,
+          "rule remove"),
 
     Route("GET", "/v1/models", "read", "List the models and their versions", list[answers.Model]),
     Route("POST", "/v1/models/{name}", "admin", "Deliver a bundle", answers.Model, "model push", query=models.Push,

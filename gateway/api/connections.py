@@ -27,7 +27,8 @@ class Connection(web.RequestHandler):
     """It exists from the accept on, so that a TLS handshake counts too."""
 
     def __init__(self, listener: "Listener", server: web.Server, accepted: socket.socket) -> None:
-        super().__init__(server, loop=asyncio.get_running_loop(), access_log=None, keepalive_timeout=_SECONDS_IDLE)
+        loop = asyncio.get_running_loop()
+        super().__init__(server, loop=loop, access_log=None, keepalive_timeout=_SECONDS_IDLE)  # type: ignore[arg-type]
         self._listener, self._socket = listener, accepted
         self.has_shown_token = False
         self._answering: asyncio.Task[object] | None = None

@@ -35,6 +35,13 @@ def test_who_changed_what(plant):
     assert ask(plant, "GET /v1/audit?limit=0").status == 400
 
 
+def test_a_rules_change_says_what_it_became(plant):
+    rule = {"pipeline": "doubled", "conditions": [{"column": "twice", "op": ">", "value": 999}]}
+    assert ask(plant, "PUT /v1/rules/huge", rule).status == 200
+    (entry,) = trail(plant, 1)
+    assert (entry["action"], entry["target"], entry["details"]) == ("rule set", "huge", rule)
+
+
 def test_a_signals_reload_is_recorded_and_text_cannot_steer_a_terminal(plant):
     ask(plant, "POST /v1/streams/%1b%5b2J%0a/pause")
     plant.process.send_signal(signal.SIGHUP)

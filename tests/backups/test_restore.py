@@ -229,7 +229,7 @@ def test_all_that_root_makes_belongs_to_the_folders_owner(history, tmp_path):
         old, new = copy_of(history / "stopped", top / "old"), Gateway(top / "new")
         (old.folder / "accounts.csv").chmod(0o600)
         new.data_dir.mkdir()
-        for path in (old.data_dir, *old.data_dir.iterdir(), new.data_dir):
+        for path in (old.data_dir, *old.data_dir.rglob("*"), new.data_dir):
             os.chown(path, *owner)
         back_up(settings_of(old), file := tmp_path / "backup.zip", force=False)
         restore(file, old, replace=True)
