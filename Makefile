@@ -7,8 +7,8 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
 FIRMWARE_PACKAGES := arduino-core-avr avr-libc gcc gcc-arm-none-eabi gcc-avr libc6-dev libelf-dev \
   libnewlib-arm-none-eabi libsimavr-dev qemu-system-arm util-linux
-TEST_PACKAGES := $(FIRMWARE_PACKAGES) cmake git libfaketime libmodbus-dev mosquitto mosquitto-clients nats-server \
-  postgresql
+TEST_PACKAGES := $(FIRMWARE_PACKAGES) chromium cmake git libfaketime libmodbus-dev mosquitto mosquitto-clients \
+  nats-server postgresql
 DISK_PACKAGES := e2fsprogs gcc libc6-dev mount util-linux
 MESH_PACKAGES := iproute2 nats-server nftables
 
