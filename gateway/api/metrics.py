@@ -1,133 +1,63 @@
-"""`GET /metrics`: the status, as Prometheus reads it. Labels name what operators set up, so they are bounded."""
+"""`GET /metrics`, and the counting of requests."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import asyncio
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from prometheus_client import generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+from aiohttp import web
+from aiohttp.typedefs import Handler
 
-_SITE_STATES = ("joining", "frozen", "active", "removed")
-_PEER_STATES = ("invited", "connected", "one-way", "unreachable", "paused")
-# For each key of the status: the metric's name after its prefix, and what it means.
-_SITE_COUNTERS = {
-    "records_written": ("written_records", "Commits that changed something replicated."),
-    "records_applied": ("applied_records", "Peers' records that were applied here."),
-    "bytes_sent": ("sent_bytes", "Sent to peers."),
-    "bytes_received": ("received_bytes", "Received from peers."),
-    "conflicts": ("conflicts", "Writes that lost to another gateway's."),
-    "reversals": ("reversals", "Decisions reversed because another gateway decided the same id."),
-    "borrows": ("borrows", "Times that escrow shares were asked of peers."),
-    "unconfirmed": ("unconfirmed", "Times that wait_for_peer was not met."),
-    "snapshots": ("snapshots", "Snapshots that were merged."),
-}
-_SITE_GAUGES = {"log_records": "Records kept for peers.", "log_bytes": "Their size, which peers.log_size limits."}
-_PEER_GAUGES = {
-    "lag_seconds": ("lag_seconds", "The age of our oldest record that the peer has not confirmed."),
-    "unsent": ("unsent_records", "Records that the peer lacks."),
-    "unreceived": ("unreceived_records", "Records that the peer has and this gateway lacks."),
-    "heard_seconds_ago": ("silence_seconds", "Since the peer was last heard."),
-    "is_frozen": ("frozen", "1 while the peer may spend no escrow."),
-}
+from gateway.daemon.runner import Runner
+from gateway.metrics.histogram import Histogram
+from gateway.store.scan import scanning
 
-_DISK_GAUGES = {
-    "used_bytes": "What counts against the budget.",
-    "budget_bytes": "disk.budget, or else all that the filesystem can give.",
-    "free_bytes": "Free on the filesystem.",
-}
-_Family = type[CounterMetricFamily | GaugeMetricFamily]
-_DRAIN_METRICS: dict[str, tuple[_Family, str, str]] = {
-    "failing_seconds": (GaugeMetricFamily, "failing_seconds", "How long it has been unable to deliver."),
-    "failures": (CounterMetricFamily, "failures", "Attempts that failed."),
-    "bytes_sent": (CounterMetricFamily, "sent_bytes", "Sent upstream, with retries."),
-}
-_FEED_METRICS: dict[str, tuple[_Family, str]] = {
-    "waiting": (GaugeMetricFamily, "Not yet upstream."),
-    "delivered": (CounterMetricFamily, "Taken by upstream."),
-    "set_aside": (GaugeMetricFamily, "Refused by upstream, and not delivered since."),
-    "dropped": (CounterMetricFamily, "Deleted undelivered, to stay within the budget."),
-}
+# Anyone can make up a path or a method, so all that match no route count as one.
+_NO_ROUTE = ("other", "other")
+# These last for as long as the client likes.
+_SUBSCRIPTIONS = "/v1/live"
 
 
-@dataclass
-class _Report(Collector):
-    status: dict[str, Any]
+class MetricRoutes:
+    def __init__(self, runner: Runner, status: Callable[[], dict[str, Any]]) -> None:
+        self._runner, self._status = runner, status
+        self._requests: Counter[tuple[str, ...]] = Counter()
+        self._seconds: dict[tuple[str, ...], Histogram] = defaultdict(Histogram)
 
-    def collect(self) -> Iterator[Metric]:
-        info = GaugeMetricFamily("gateway_model_info", "The versions in use.", labels=["model", "version", "stage"])
-        drift = GaugeMetricFamily(
-            "gateway_model_drift", "Population stability index against training.", labels=["model", "column"]
-        )
-        refusals = CounterMetricFamily("gateway_model_refusals", "Bundles that were refused.", labels=["model"])
-        for name, model in self.status["models"].items():
-            for version, stage in ((model["live"], "live"), (model["candidate"], model["trial"])):
-                if version:
-                    info.add_metric([name, version, stage], 1)
-            for column, index in (model["drift"] or {}).items():
-                drift.add_metric([name, column], index)
-            refusals.add_metric([name], model["refusals"])
-        yield from (info, drift, refusals)
-        yield from _of_storage(self.status)
-        yield from _of_drains(self.status["drains"])
-        if site := self.status.get("peers"):
-            yield from _of_site(site)
-            yield from _of_peers(site["members"])
+    def add_to(self, router: web.UrlDispatcher) -> None:
+        router.add_get("/metrics", self._report)
 
+    @web.middleware
+    async def count(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        began, route = time.monotonic(), request.match_info.route
+        labels = (route.method, route.resource.canonical) if route.resource is not None else _NO_ROUTE
+        try:
+            response = await handler(request)
+        except Exception as error:
+            self._note(labels, error.status if isinstance(error, web.HTTPException) else 500, began)
+            raise
+        self._note(labels, response.status, began)
+        return response
 
-def _of_storage(status: dict[str, Any]) -> Iterator[Metric]:
-    disk = status["disk"]
-    yield GaugeMetricFamily("gateway_database_bytes", "The size of the database's file.", status["database_bytes"])
-    yield GaugeMetricFamily("gateway_wal_bytes", "The size of its write-ahead log.", status["wal_bytes"])
-    for key, meaning in _DISK_GAUGES.items():
-        yield GaugeMetricFamily(f"gateway_disk_{key}", meaning, disk[key])
-    yield GaugeMetricFamily("gateway_stalled", "1 while nothing is acknowledged.", bool(status["stalled"]))
-    deleted = CounterMetricFamily("gateway_rows_deleted_early", "To stay within the budget.", labels=["table"])
-    for table, count in disk["deleted_early"].items():
-        deleted.add_metric([table], count)
-    yield deleted
+    def _note(self, labels: tuple[str, str], status: int, began: float) -> None:
+        self._requests[*labels, f"{status // 100}xx"] += 1
+        if not labels[1].startswith(_SUBSCRIPTIONS):
+            self._seconds[labels].observe(time.monotonic() - began)
 
+    async def _report(self, request: web.Request) -> web.Response:
+        # Many sites have no Prometheus.
+        from gateway.metrics.exposition import Report
 
-def _of_drains(drains: dict[str, dict[str, Any]]) -> Iterator[Metric]:
-    for key, (family, name, meaning) in _DRAIN_METRICS.items():
-        metric = family(f"gateway_drain_{name}", meaning, labels=["drain"])
-        for drain, each in drains.items():
-            metric.add_metric([drain], each[key] or 0)
-        yield metric
-    for key, (family, meaning) in _FEED_METRICS.items():
-        metric = family(f"gateway_drain_{key}_rows", meaning, labels=["drain", "from"])
-        for drain, each in drains.items():
-            for source, counts in each["from"].items():
-                metric.add_metric([drain, source], counts[key])
-        yield metric
+        site = self._runner.engine.site
+        alarms: dict[tuple[str, ...], int] = {(plan.name, plan.config.severity): 0 for plan in site.alarms}
+        alarms |= await asyncio.to_thread(_open_alarms, site.settings.database)
+        report = Report(self._status(), self._runner.timings, alarms, self._seconds, self._requests)
+        return web.Response(body=report.text(), headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
 
-def _of_site(site: dict[str, Any]) -> Iterator[Metric]:
-    states = GaugeMetricFamily("gateway_site_state", "1 for this gateway's state in its site.", labels=["state"])
-    for state in _SITE_STATES:
-        states.add_metric([state], site["state"] == state)
-    yield states
-    for key, (name, meaning) in _SITE_COUNTERS.items():
-        yield CounterMetricFamily(f"gateway_site_{name}", meaning, site[key])
-    for key, meaning in _SITE_GAUGES.items():
-        yield GaugeMetricFamily(f"gateway_site_{key}", meaning, site[key])
-    meaning = "Tables and streams that peers replicate and this gateway does not."
-    yield GaugeMetricFamily("gateway_site_unconfigured", meaning, len(site["unconfigured"]))
-
-
-def _of_peers(members: dict[str, dict[str, Any]]) -> Iterator[Metric]:
-    states = GaugeMetricFamily("gateway_peer_state", "1 for the peer's state.", labels=["peer", "state"])
-    for peer, member in members.items():
-        for state in _PEER_STATES:
-            states.add_metric([peer, state], member["state"] == state)
-    yield states
-    for key, (name, meaning) in _PEER_GAUGES.items():
-        gauge = GaugeMetricFamily(f"gateway_peer_{name}", meaning, labels=["peer"])
-        for peer, member in members.items():
-            if member[key] is not None:
-                gauge.add_metric([peer], member[key])
-        yield gauge
-
-
-def exposition(status: dict[str, Any]) -> bytes:
-    return generate_latest(_Report(status))
+def _open_alarms(database: Path) -> dict[tuple[str, ...], int]:
+    with scanning(database) as db:
+        rows = db.execute("SELECT name, severity, count(*) FROM alarms WHERE cleared_at IS NULL GROUP BY 1, 2")
+        return {(name, severity): count for name, severity, count in rows}

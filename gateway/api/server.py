@@ -15,6 +15,7 @@ from gateway.api.access import AccessRoutes
 from gateway.api.connections import Listener
 from gateway.api.events import EventRoutes
 from gateway.api.guard import Guard
+from gateway.api.metrics import MetricRoutes
 from gateway.api.openapi import description
 from gateway.api.origins import add_headers
 from gateway.api.replies import json_reply
@@ -47,14 +48,16 @@ class HttpServer:
         self._sql = SqlRoutes(lambda: runner.engine.site.settings)
         self._stopping = asyncio.Event()
         self._rounds: asyncio.Task[None] | None = None
-        app = web.Application(middlewares=[self._guard.admit], client_max_size=settings.http.max_body_size)
+        metrics = MetricRoutes(runner, status)
+        app = web.Application(
+            middlewares=[metrics.count, self._guard.admit], client_max_size=settings.http.max_body_size
+        )
         app.on_response_prepare.append(add_headers)
         app.router.add_get("/healthz", self._health)
         app.router.add_get("/v1/status", self._report)
         app.router.add_get("/v1/openapi.json", self._describe)
-        app.router.add_get("/metrics", self._metrics)
         access = AccessRoutes(self._keyring, self.trail, self._guard.cut_off_the_revoked)
-        own: list[Routes] = [EventRoutes(runner, requests), self._sql, access]
+        own: list[Routes] = [EventRoutes(runner, requests), self._sql, access, metrics]
         for each in [*own, *routes]:
             each.add_to(app.router)
         self._runner = web.AppRunner(app, shutdown_timeout=1)
@@ -113,8 +116,3 @@ class HttpServer:
 
     async def _describe(self, request: web.Request) -> web.Response:
         return json_reply(await asyncio.to_thread(description, self._batches.engine.site))
-
-    async def _metrics(self, request: web.Request) -> web.Response:
-        from gateway.api.metrics import exposition
-
-        return web.Response(body=exposition(self._status()), headers={"Content-Type": "text/plain; version=0.0.4"})

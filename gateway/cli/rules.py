@@ -29,7 +29,8 @@ def in_a_line(rule: dict[str, Any]) -> str:
     if rule["problem"]:
         return f"from the console; SET ASIDE: {rule['problem']}"
     origin = "from the console" if rule["origin"] == "console" else "from gateway.toml"
-    return origin + ", in place of the file's" * rule["overrides_file"] + "; sends commands" * rule["sends_commands"]
+    origin += ", in place of the file's" * bool(rule["overrides_file"])
+    return origin + "; sends commands" * bool(rule["sends_commands"])
 
 
 def _from_the_files(settings: Settings) -> Any:

@@ -26,6 +26,8 @@ def _print_for_people(status: dict[str, Any]) -> None:
     print(f"edge-gateway {status['version']}, process {status['pid']}, up {uptime}. Counts are since it started.")
     sizes = f"{status['database_bytes'] / 2**20:,.1f} MiB, write-ahead log {status['wal_bytes'] / 2**20:,.1f} MiB"
     print(f"database  {sizes}, {status['commits']:,} commits")
+    if (latency := status["latency"])["p50_ms"] is not None:
+        print(f"latency   {latency['p50_ms']:,.1f} ms at the median, {latency['p99_ms']:,.1f} ms at p99, just now")
     print(f"disk      {_disk(status['disk'])}")
     print(f"http      {status['http']['url']}{_counts(status['http'], always='')}")
     if mqtt := status["mqtt"]:
@@ -46,8 +48,11 @@ def _print_for_people(status: dict[str, Any]) -> None:
         print(f"drain     {drain.in_a_line(name, each)}")
     if status["open_alarms"]:
         print(f"alarms    {status['open_alarms']:,} open")
+    if set_aside := status["rules"]["set_aside"]:
+        print(f"rules     {set_aside:,} SET ASIDE: see `gateway alarms rules`")
     for section in ("streams", "pipelines"):
-        if rows := status[section]:
+        rows = {name: {k: v for k, v in each.items() if isinstance(v, int)} for name, each in status[section].items()}
+        if rows:
             print()
             columns = [section[:-1], *(name.replace("_", " ") for name in next(iter(rows.values())))]
             Table(columns).print([[name, *counts.values()] for name, counts in rows.items()])

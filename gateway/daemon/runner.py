@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar
 from gateway.core.engine import Engine
 from gateway.core.log import Effects, Event, Instant
 from gateway.core.port import Port
+from gateway.metrics.timings import Timings
 from gateway.store.database import explained
 from gateway.times import SECOND
 
@@ -98,6 +99,7 @@ class Runner:
         self._work = asyncio.Event()
         self._is_stopping = self._is_abandoned = self._is_tick_due = False
         self.commits, self.has_ended_well = 0, False
+        self.timings, self._woken_at = Timings(), 0.0
         self.peers: Peers | None = None
         # Why nothing can be committed, and so nothing is acknowledged.
         self.stalled: str | None = None
@@ -113,7 +115,9 @@ class Runner:
         return time.monotonic_ns() // 1_000 + self._age_offset
 
     def wake(self) -> None:
-        self._work.set()
+        if not self._work.is_set():
+            self._woken_at = time.monotonic()
+            self._work.set()
 
     def stop(self) -> None:
         """`run` returns after one more batch."""
@@ -152,11 +156,14 @@ class Runner:
                 # Spacing commits makes batches, which cost less time and less flash. An idle gateway does not wait.
                 await asyncio.sleep(max(0.0, not_before - time.monotonic()))
                 self._work.clear()
+                woken_at = self._woken_at
                 self._run_jobs()
                 if self._is_abandoned:
                     return
                 is_last, began, commits = self._is_stopping, time.monotonic(), self.commits
-                await self._batch(ports, committer, is_last)
+                events = await self._batch(ports, committer, is_last)
+                ended = time.monotonic()
+                self.timings.note_batch(ended, events, ended - woken_at, self.engine.stopwatch.take())
                 if self.commits > commits:
                     not_before = began + self.engine.site.settings.commit_interval / SECOND
                 for _ in range(_TURNS_FOR_PEERS if self.peers else 0):
@@ -178,7 +185,8 @@ class Runner:
             except Exception as error:  # noqa: BLE001 - it is raised again in whoever waits, and costs only them
                 done.set_exception(error)
 
-    async def _batch(self, ports: Sequence[Port], committer: Committer, is_last: bool) -> None:
+    async def _batch(self, ports: Sequence[Port], committer: Committer, is_last: bool) -> int:
+        """Gives how many events it had."""
         tick, self._is_tick_due = self._is_tick_due, False
         self.no_room = self.check_room(tick)
         now = Instant(time.time_ns() // 1_000, self.age(), has_room=not self.no_room)
@@ -205,11 +213,12 @@ class Runner:
             await self.peers.wait(partial(self._aside, committer, now))
         for port in ports:
             port.release(effects)
+        return len(effects.events)
 
     async def _attempt(
         self, ports: Sequence[Port], committer: Committer, events: list[Event], now: Instant, tick: bool, is_last: bool
     ) -> Effects:
-        engine, changes = self.engine, self.engine.db.total_changes
+        engine, changes, began = self.engine, self.engine.db.total_changes, time.monotonic()
         effects = engine.begin(events, now, tick)
         while self.peers and self.peers.borrowing():
             engine.roll_back()
@@ -219,6 +228,8 @@ class Runner:
             port.write(engine, effects)
         if is_last:
             engine.save_age(now.age)
+        if events:
+            self.timings.work.observe(time.monotonic() - began)
         await self._commit(committer, effects, changes)
         return effects
 
@@ -243,7 +254,9 @@ class Runner:
         if self.engine.db.total_changes == changes_before:
             self.engine.db.execute("COMMIT")
         else:
+            began = time.monotonic()
             await committer.commit()
+            self.timings.commit.observe(time.monotonic() - began)
             self.commits += 1
 
     def _tick(self) -> None:

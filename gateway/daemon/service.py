@@ -17,12 +17,14 @@ from msgspec.structs import replace
 
 from gateway import __version__
 from gateway.access.audit import Entry
+from gateway.api.console import ConsoleRoutes
 from gateway.api.drains import DrainRoutes
 from gateway.api.live import LiveRoutes
 from gateway.api.models import ModelRoutes
 from gateway.api.operations import OperationRoutes
 from gateway.api.peers import PeerRoutes
 from gateway.api.requests import Requests
+from gateway.api.route import Routes
 from gateway.api.rules import RuleRoutes
 from gateway.api.server import HttpServer
 from gateway.api.site import SiteRoutes
@@ -96,7 +98,9 @@ class Service:
         async with AsyncExitStack() as stack:
             live = LiveRoutes(self._live)
             more_routes = ModelRoutes(self._models), PeerRoutes(self._peers), DrainRoutes(self._drains), live
-            all_routes = [routes, *more_routes, SiteRoutes(runner, self._own_name), RuleRoutes(self._rules)]
+            all_routes: list[Routes] = [routes, *more_routes]
+            all_routes += [SiteRoutes(runner, self._own_name), RuleRoutes(self._rules)]
+            all_routes.append(ConsoleRoutes())
             http = HttpServer(runner, token(settings, create=True), self._requests, all_routes, self.status)
             self._http = http
             self._peers.start()
@@ -269,14 +273,16 @@ class Service:
         with inspecting(database) as db:
             open_alarms = db and db.execute("SELECT count(*) FROM alarms WHERE cleared_at IS NULL").fetchone()[0]
             drains = self._drains.status(db) if db else {}
-        listener = self._listener
+        listener, timings, now = self._listener, self._runner.timings, time.monotonic()
         return {
             "version": __version__,
             "pid": os.getpid(),
-            "uptime_seconds": round(time.monotonic() - self._started),
+            "uptime_seconds": round(now - self._started),
+            "monotonic_seconds": round(now - self._started, 4),
             "stalled": self._runner.why_unacknowledged,
             "seq": engine.last_seq,
             "commits": self._runner.commits,
+            "latency": timings.recent_latency(now),
             **{name: file.stat().st_size if file.exists() else 0 for name, file in files.items()},
             "disk": self._disk.status(),
             "http": {"url": addresses["http"]} | self._http.counts(),
@@ -288,6 +294,7 @@ class Service:
             },
             "pipelines": {
                 name: counts(name, "rows", "unscored", "refused", "late", "alarms", "unsent", "unwatched", "rejects")
+                | timings.of_pipeline(name, now)
                 for name in engine.site.pipelines
             },
             "models": {name: _briefly(each.status()) for name, each in self._models.supervisors.items()},
@@ -295,6 +302,7 @@ class Service:
             "drains": drains,
             "live": self._live.counts(),
             "open_alarms": open_alarms,
+            "rules": {"from_console": len(self._rules.book.plans), "set_aside": len(self._rules.book.problems)},
             "windows": {
                 "keys": sum(len(window.resident) for window in engine.windows),
                 "memory_bytes": sum(window.memory for window in engine.windows),

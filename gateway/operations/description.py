@@ -76,7 +76,7 @@ def _of_pipeline(site: Site, pipeline: Pipeline) -> dict[str, Any]:
         for plan in pipeline.alarms
     ]
     return {
-        "from": list(pipeline.query.sources),
+        "from": pipeline.drivers,
         "columns": pipeline.columns,
         "key": usual_key(site, pipeline.name),
         "sql": site.settings.pipelines[pipeline.name].sql,
@@ -84,7 +84,7 @@ def _of_pipeline(site: Site, pipeline: Pipeline) -> dict[str, Any]:
         "model": pipeline.model and pipeline.model.name,
         "scores": [name for name in pipeline.model.outputs if name in pipeline.columns] if pipeline.model else [],
         "inputs": model_inputs(pipeline),
-        "writes": sorted(pipeline.procedure.access.writes) if pipeline.procedure else [],
+        "writes": sorted(pipeline.writes),
         "streams": [stream.name for stream in pipeline.streams],
         "keeps_current_rows": pipeline.query.keeps_current_rows,
         "alarms": alarms,

@@ -6,6 +6,9 @@ from collections.abc import Hashable, Mapping, Sequence, Set
 from gateway.core.frame import Frame
 from gateway.core.log import Effects
 
+# Any other step counts as part of the `sql`.
+_MEASURED_STAGES = ("pattern", "model", "procedure", "alarm", "store", "publish")
+
 
 class Step(ABC):
     """Takes the frames named in `takes`, and gives the one called `gives`.
@@ -22,6 +25,7 @@ class Step(ABC):
     def __init__(self, owner: str, stage: str, takes: Sequence[str], gives: str = "") -> None:
         self.owner, self.stage, self.takes = owner, stage, takes
         self.gives = gives or f"{owner}.{stage}"
+        self.measured_as = owner, next((each for each in _MEASURED_STAGES if stage.startswith(each)), "sql")
 
     def pull(self, frames: Mapping[str, Frame], effects: Effects) -> Frame | None:
         frame = frames.get(self.takes[0])
