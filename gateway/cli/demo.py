@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from paho.mqtt.client import MQTTMessage
 
-from gateway.cli.client import running_daemon
+from gateway.cli.client import operate, running_daemon
 from gateway.cli.demo_gateways import DemoGateway, demo_folder, stop_as_on_ctrl_c
 from gateway.cli.output import as_cell
 from gateway.cli.publisher import Credentials, Publisher
@@ -21,12 +21,15 @@ from gateway.errors import ConfigError
 from gateway.examples.catalog import Devices, devices_of, example_folder
 from gateway.topics import TopicPattern, without_overlaps
 
+# The narration soon pushes a link off the screen.
+_SECONDS_BETWEEN_LINKS = 6
+
 
 def run_demo(example: str, seconds: float | None) -> None:
     devices = devices_of(example)
     with demo_folder() as folder, DemoGateway(example, folder) as gateway:
         gateway.wait_for_start()
-        play({"": gateway.settings}, devices, seconds)
+        play({"": gateway.settings}, devices, seconds, console_links({"": gateway.settings}))
 
 
 def run_devices(example: str, settings: Settings, seconds: float | None) -> None:
@@ -44,7 +47,13 @@ def run_devices(example: str, settings: Settings, seconds: float | None) -> None
         play({"": settings}, devices, seconds)
 
 
-def play(gateways: Mapping[str, Settings], devices: Devices, seconds: float | None) -> None:
+def console_links(gateways: Mapping[str, Settings]) -> str:
+    """They sign in as an admin, as often as needed, for as long as their gateways run."""
+    links = {name: operate(each, "/v1/session/links", {"reusable": True})["url"] for name, each in gateways.items()}
+    return "\n".join(f"Open the console{f' of {name}' if name else ''}: {link}" for name, link in links.items())
+
+
+def play(gateways: Mapping[str, Settings], devices: Devices, seconds: float | None, links: str = "") -> None:
     """The gateways are by name. Devices are dealt out among them, as they first send."""
     settings = next(iter(gateways.values()))
     topics = [each.topic for pipeline in settings.pipelines.values() for each in pipeline.publish]
@@ -57,6 +66,8 @@ def play(gateways: Mapping[str, Settings], devices: Devices, seconds: float | No
     if len(gateways) > 1:
         print(f"  {program} peer list -c {settings.file}")
     print(f'  {program} sql -c {settings.file} "{devices.QUERY}"\n', flush=True)
+    if links:
+        print(f"{links}\n", flush=True)
 
     with ExitStack() as stack:
         publishers = [stack.enter_context(Publisher(each, None, Credentials())) for each in gateways.values()]
@@ -64,13 +75,16 @@ def play(gateways: Mapping[str, Settings], devices: Devices, seconds: float | No
             publisher.client.on_message = partial(_show, name, devices)
             publisher.client.subscribe([(each, 1) for each in filters])
         homes: dict[str, Publisher] = {}
-        began = time.monotonic()
+        began = reminded = time.monotonic()
         for reading in devices.simulate(start_ms=int(time.time()) * 1_000, seed=0):
             if seconds is not None and reading.seconds > seconds:
                 break
             time.sleep(max(0.0, began + reading.seconds - time.monotonic()))
             home = homes.setdefault(reading.topic.rpartition("/")[0], publishers[len(homes) % len(publishers)])
             home.publish(reading.topic, msgspec.json.encode(reading.body))
+            if links and sys.stdout.isatty() and time.monotonic() - reminded > _SECONDS_BETWEEN_LINKS:
+                reminded = time.monotonic()
+                print(f"\n{links}\n\n", end="", flush=True)
     print(f"\n{sum(each.acknowledged for each in publishers):,} events were decided, committed and acknowledged.")
 
 

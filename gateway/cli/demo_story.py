@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from itertools import count, cycle
 from typing import Any
 
-from gateway.cli.demo import play
+from gateway.cli.demo import console_links, play
 from gateway.cli.demo_gateways import DemoGateway, demo_folder, free_ports
 from gateway.config.load import load_settings
 from gateway.errors import ConfigError, GatewayError
@@ -32,7 +32,8 @@ def run_story(example: str | None, peers: int, seconds: float | None) -> None:
         names = [f"store-{number}" for number in range(1, peers + 1)]
         stores = [stack.enter_context(DemoGateway(_EXAMPLE, folder / name, name, name == names[0])) for name in names]
         _Story(stores).tell()
-        play({store.name: store.settings for store in stores}, devices_of(_EXAMPLE), seconds)
+        gateways = {store.name: store.settings for store in stores}
+        play(gateways, devices_of(_EXAMPLE), seconds, console_links(gateways))
 
 
 class _Story:
