@@ -60,7 +60,7 @@ def test_names_that_sqlite_allows(bench, name):
         ("SELECT local(ts, 'Europe/Berlinn') AS d FROM s", "", "time zone"),
         ("SELECT k FROM s", 'alarm = { when = "k IN t" }', "only its row"),
         ("SELECT * FROM (VALUES (1, 2))", 'every = "1m"', "List them"),
-        ("SELECT sum(n) AS n FROM s GROUP BY k", '[pipelines.q]\nsql = "SELECT sum(n) AS a FROM p"', "current rows"),
+        ("SELECT sum(n) AS n FROM s GROUP BY k", '[pipelines.q]\nsql = "SELECT last(n) AS a FROM p"', "current rows"),
     ],
 )
 def test_mistakes_are_refused(bench, sql, rest, reason):

@@ -11,7 +11,6 @@ import pytest
 from gateway.config.drains import Disk
 from gateway.store.database import WAL_SIZE_AT_REST
 from gateway.store.space import MIB, Space
-from hil.harness import wait_until
 from tests.drains.commands import reload
 from tests.mqtt import raw
 from tests.mqtt.conftest import dial, join

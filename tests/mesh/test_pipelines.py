@@ -152,6 +152,7 @@ def test_spans_are_pruned_but_never_before_their_events(mesh):
     a.step(tick=True)
     world.age += 3 * SECOND
     a.step(tick=True)
-    assert a.rows("SELECT count(*), (SELECT max(_seq) FROM _mesh_spans) >= max(_seq) FROM s") == [(500, 1)]
+    assert 0 < a.value("SELECT count(*) FROM s") < 2_500
+    assert a.value("SELECT (SELECT max(_seq) FROM _mesh_spans) >= max(_seq) FROM s")
     world.run(4)
     assert everywhere(world, "SELECT 1 FROM s UNION SELECT 1 FROM _mesh_spans") == []

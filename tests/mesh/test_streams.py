@@ -227,7 +227,7 @@ def test_a_new_gateway_starts_with_the_windows_and_ids_of_the_site():
     assert take_turns(world, b) == [(1_201, 1_201)]
     a.lose_database()
     assert take_turns(world, b) == [(1_202, 1_202)]
-    assert a.rows("SELECT _peer, count(*) FROM payments GROUP BY 1") == [(None, 1_200), ("b", 2)]
+    assert a.rows("SELECT _peer, count(*) FROM payments GROUP BY 1") == [("a", 1_200), ("b", 2)]
 
 
 def test_a_snapshot_brings_only_the_events_that_are_missing_and_at_most_history_size(mesh):
