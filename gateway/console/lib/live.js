@@ -40,7 +40,8 @@ export function connect() {
   socket.onclose = lose;
   socket.onopen = () => {
     tell({ subscribe: "status", from: "_status" });
-    copies.forEach((copy) => copy.subscribe());
+    // Subscribing gives a copy a new place in the map, which a loop over the map itself would come to again.
+    for (const copy of [...copies.values()]) copy.subscribe();
   };
   socket.onmessage = ({ data }) => {
     const message = parse(data);
