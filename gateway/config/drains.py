@@ -94,6 +94,11 @@ class Drain(HttpAccessKeys, S3Keys):
         return _WAYS[_scheme(self.url)]
 
     @property
+    def place(self) -> str:
+        """A cursor holds for one. Each folder is its own, as its marks must form a chain; a server may just move."""
+        return self.shown_url.rstrip("/") if self.writes_files else self.way
+
+    @property
     def writes_files(self) -> bool:
         return self.way in ("file", "s3")
 

@@ -1,6 +1,6 @@
 """Logs of what happens to tables and alarms, for those that drains take. Temporary triggers write them.
 
-Each change has a `_seq` of its own, which says nothing of the events'. It only keeps up with theirs.
+Each change has a `_seq` of its own, which says nothing of the events'.
 """
 
 import sqlite3
@@ -14,8 +14,11 @@ from gateway.values import Columns, quoted
 
 # The drain that a row is for, unless it is for all; and whether the change is a peer's.
 ONLY_FOR, IS_MERGED = "_only_for", "_is_merged"
+# The `_seq` of the last event before the change's batch, by which its age is compared with events'.
+AFTER_EVENT = "_after_event"
 # now() is the time of the latest batch, and there may not have been one.
 _NOW = "coalesce(nullif(now(), 0), unixepoch() * 1000000)"
+_OF_EVERY_CHANGE = {"_seq": "_next_change()", "_time": _NOW, IS_MERGED: "_is_merging()", AFTER_EVENT: "_last_event()"}
 _ALARM_STATES = {"raised": "raised_at", "acknowledged": "acknowledged_at", "cleared": "cleared_at"}
 
 
@@ -34,11 +37,15 @@ class ChangeLog:
         db = self._db
         db.execute(f"CREATE TABLE IF NOT EXISTS {self._log} (_seq INTEGER PRIMARY KEY) STRICT")
         stored = {row[1].lower() for row in db.execute(f"PRAGMA table_info({self._log})")}
-        for name in (name for name in [ONLY_FOR, IS_MERGED, *self.columns] if name.lower() not in stored):
+        for name in (name for name in [ONLY_FOR, IS_MERGED, AFTER_EVENT, *self.columns] if name.lower() not in stored):
             db.execute(f"ALTER TABLE {self._log} ADD COLUMN {quoted(name)} ANY")
         triggers = self._of_alarms() if self._table == ALARMS else self._of_rows(merging)
         for moment, when, statements in triggers:
             add_trigger(db, self._table, moment, when if with_peers else f"({when}) AND NOT _is_merging()", statements)
+
+    def add_reset(self, drain: str) -> None:
+        """Tells upstream to forget the changes before it."""
+        self._db.execute(self._insertion(_OF_EVERY_CHANGE | {"_op": "'reset'", ONLY_FOR: "?"}), (drain,))
 
     def add_present_rows(self, drain: str) -> None:
         """So that upstream need not have seen the table's whole past."""
@@ -76,7 +83,7 @@ class ChangeLog:
 
     def _values(self, row: str) -> dict[str, str]:
         own = {name: f"{row}.{quoted(name)}" for name in self._own}
-        return own | {"_seq": "_next_change()", "_time": _NOW, IS_MERGED: "_is_merging()"}
+        return own | _OF_EVERY_CHANGE
 
     def _insertion(self, values: dict[str, str]) -> str:
         return f"INSERT INTO {self._log} ({', '.join(map(quoted, values))}) SELECT {', '.join(values.values())}"

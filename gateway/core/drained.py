@@ -36,8 +36,6 @@ def plan_feeds(name: str, drain: Drain, pipelines: Mapping[str, Pipeline], sandb
     for part, names in (("where", filters), ("first", drain.first if "first" in drain.model_fields_set else [])):
         for source in (each for each in names if each not in drain.sources):
             raise ConfigError(f"`{source}` is not in `from`", suggest(source, drain.sources), f"{key}.{part}")
-    # Another folder begins afresh, since its marks must form an unbroken chain. A server may just have moved.
-    place = drain.shown_url.rstrip("/") if drain.writes_files else drain.way
     for source in drain.sources:
         log, columns = source, sandbox.catalog[source]
         if source in pipelines:
@@ -52,7 +50,7 @@ def plan_feeds(name: str, drain: Drain, pipelines: Mapping[str, Pipeline], sandb
                 except ConfigError as error:
                     error.cause = f"for `{source}`: {error.cause}"
                     raise
-        yield FeedPlan(name, source, place, log, condition, drain.peers)
+        yield FeedPlan(name, source, drain.place, log, condition, drain.peers)
 
 
 def check_places(feeds: Iterable[FeedPlan], drains: Mapping[str, Drain]) -> None:

@@ -205,6 +205,7 @@ class Engine:
 
     def _begin(self, messages: Sequence[Event], tick: bool, no_effects: Callable[[], Effects]) -> Effects:
         attempts = Attempts(self.db, self._undo, self._sql.seconds)
+        self._feeds.last_event = self.last_seq
         while True:
             effects = no_effects()
             now, effects.first_seq, self._sql.wall = effects.now, self.last_seq + 1, effects.now.wall
@@ -247,9 +248,10 @@ class Engine:
         if has_gaps or going:
             write_meta(self.db, "seq", self._taken_seq)
         needed_after = self._windows.save(self._taken_seq, effects.now.age, rows, going)
-        if self._replication:
-            # This transaction's rows have yet to be copied for peers, even if `keep` is 0.
-            wanted, of_events = self._replication.needed_after(going.keys()), going.keys() - self._feeds.change_logs
+        if going:
+            # This transaction's rows have yet to be read for answers and peers, even if `keep` is 0.
+            wanted = self._replication.needed_after(going.keys()) if self._replication else {}
+            of_events = going.keys() - self._feeds.change_logs
             needed_after = {t: min(needed_after.get(t, last), wanted.get(t, last), last) for t in of_events}
         if shedding:
             shedding.delete(needed_after, effects)
@@ -343,7 +345,7 @@ class Engine:
                     answers.publish_again(effects.repeats[seq], seq, effects)
 
     def _tick(self, age: int) -> None:
-        self._retention.tick(age, self._taken_seq, self._feeds.tick(self._taken_seq))
+        self._retention.tick(age, self._taken_seq, self._feeds.drained())
         if age - self.saved_age >= _AGE_SAVED_EVERY:
             self.save_age(age)
         self._windows.sweep(age)

@@ -21,10 +21,11 @@ class Feeds:
     def __init__(self, site: Site, db: sqlite3.Connection) -> None:
         self._site, self._db = site, db
         self.change_logs = {plan.log for plan in site.feeds if plan.is_of_changes}
-        self._last_change = 0
+        self._last_change = self.last_event = 0
 
     def install(self) -> None:
         self._db.create_function("_next_change", 0, self._next_change)
+        self._db.create_function("_last_event", 0, lambda: self.last_event)
 
     def begin_run(self) -> int:
         """Gives the highest number that any row has had."""
@@ -36,7 +37,7 @@ class Feeds:
         highest = max([read_meta(db, "seq") or 0, drained or 0, *(newest_seq(db, log) for log in logs)])
         firsts = [on_its_way, *(first_seq_after(db, log, 0) for log in logs)]
         begin_run(db, highest, min(filter(None, firsts), default=highest))
-        self._last_change = highest
+        self._last_change = self.last_event = highest
         return highest
 
     def open(self) -> None:
@@ -63,13 +64,14 @@ class Feeds:
             elif log:
                 # Earlier changes are there for other drains. This one begins with the present.
                 feed = feed._replace(done=self._last_change)
-            if log and (not old or (was_restored and plan.source != ALARMS)):
+            if needs_reset := log and old and was_restored and plan.source != ALARMS:
+                logs[plan.source].add_reset(plan.drain)
+            if log and (needs_reset or not old):
                 log.add_present_rows(plan.drain)
             write_feed(db, feed)
 
-    def tick(self, last_seq: int) -> dict[str, int]:
+    def drained(self) -> dict[str, int]:
         """For each log that drains read, the `_seq` up to which all of them have it."""
-        self._last_change = max(self._last_change, last_seq)
         if not self._site.feeds:
             return {}
         return dict(self._db.execute("SELECT log, min(done) FROM _drains GROUP BY log"))
@@ -87,4 +89,7 @@ def _feed(plan: FeedPlan, columns: Columns) -> Feed:
         conditions.append(f"{PEER_COLUMN} IS NULL")
         columns = {name: kind for name, kind in columns.items() if name != PEER_COLUMN}
     sent = {name: kind for name, kind in columns.items() if not name.startswith("_for_")}
-    return Feed(plan.drain, plan.source, plan.place, plan.log, sent, " AND ".join(conditions) or "1", plan.filter)
+    wanted = plan.filter
+    if wanted and plan.is_of_changes and plan.source != ALARMS:
+        wanted = f"(CASE _op WHEN 'reset' THEN 1 ELSE {wanted} END)"
+    return Feed(plan.drain, plan.source, plan.place, plan.log, sent, " AND ".join(conditions) or "1", wanted)

@@ -9,12 +9,13 @@ import msgspec
 
 from gateway.core.ids import Ids, ids_table
 from gateway.core.site import Site
-from gateway.core.tables import PIPELINE_COLUMNS, log_definition, stream_columns
+from gateway.core.tables import PIPELINE_COLUMNS, change_columns, changes_table, log_definition, stream_columns
 from gateway.core.triggers import drop_triggers, guard_rules
 from gateway.core.usersql import is_event_fault
 from gateway.errors import ConfigError, located
 from gateway.sql.kinds import lookup
 from gateway.sql.syntax import normalised
+from gateway.store.runs import note_kinds
 from gateway.values import SQL_TYPES, Columns, Kind, quoted
 
 
@@ -52,6 +53,8 @@ def apply_schema(db: sqlite3.Connection, site: Site, ids: Mapping[str, Ids]) -> 
         changes = list(_changes(db, site))
         for name, old, new in changes:
             with located(f"{new.kind}s.{name.removeprefix('_log_')}", str(site.settings.file)):
+                if old:
+                    _note_kinds(db, name, old, new)
                 _change(db, name, old, new, ids.get(name))
         for name in (name for name, _, new in changes if new.kind == "table"):
             if orphan := db.execute(f"PRAGMA foreign_key_check({quoted(name)})").fetchone():
@@ -148,6 +151,14 @@ def _can_become(table_kind: str, was: Kind, now: Kind) -> bool:
     if table_kind == "pipeline":
         return (was == "time") == (now == "time")
     return was == now or (table_kind == "table" and (now == "any" or (was, now) in [("int", "float"), ("int", "time")]))
+
+
+def _note_kinds(db: sqlite3.Connection, name: str, old: Entry, new: Entry) -> None:
+    """Rows that wait for a drain go with the types that they were written with."""
+    if new.kind == "table":
+        note_kinds(db, changes_table(name), change_columns(name, old.columns), change_columns(name, new.columns))
+    else:
+        note_kinds(db, name, old.columns, new.columns)
 
 
 def _change(db: sqlite3.Connection, name: str, old: Entry | None, new: Entry, ids: Ids | None) -> None:

@@ -36,6 +36,8 @@ class Parcel:
     columns: Columns
     # In order. There may be none; none is empty. It can be called again.
     pages: Callable[[], Iterator[Page]]
+    # The rows that come next, if any, with which to tell bad rows from a bad upstream. They will be sent again.
+    following: Callable[[], "Parcel | None"] = lambda: None
 
 
 class Refusal(NamedTuple):

@@ -10,10 +10,17 @@ from gateway.drains.values import conformed, sent_kinds
 from gateway.sql.functions import Faults, add_functions
 from gateway.store.database import reader_uri
 from gateway.store.feeds import Feed, is_filter_fault
-from gateway.values import Columns, quoted
+from gateway.values import INT_MAX, Columns, quoted
 
 _PAGE_BYTES, _PAGE_ROWS, _ROWS_AT_FIRST = 2 * 2**20, 4_096, 16
 _BYTES_OF_A_NUMBER = 8
+
+
+class Flood(Exception):
+    """So many rows are unfit by this `_seq` that the parcel should end there."""
+
+    def __init__(self, until: int) -> None:
+        self.until = until
 
 
 class Reader:
@@ -31,10 +38,14 @@ class Reader:
             size += more
         return after, size
 
-    def pages(self, feed: Feed, span: Span, gateway: str, refusals: list[Refusal]) -> Iterator[Page]:
+    def pages(
+        self, feed: Feed, span: Span, gateway: str, refusals: list[Refusal], most_refusals: int = INT_MAX
+    ) -> Iterator[Page]:
         """`refusals` gets the rows that it leaves out."""
         after, columns = span.after, sent_columns(feed)
         while after < span.until:
+            if len(refusals) >= most_refusals:
+                raise Flood(after)
             until = self._step(feed, after, span.until, _PAGE_BYTES)[0]
             failed: list[tuple[Sequence[Any], str]] = []
             if rows := self._rows(feed, after, until, failed):
@@ -104,7 +115,7 @@ def sent_columns(feed: Feed) -> Columns:
 
 def _as_page(feed: Feed, span: Span, gateway: str, rows: Sequence[Sequence[Any]]) -> Page:
     columns = dict(zip(feed.columns, zip(*rows, strict=True), strict=True))
-    head = f"{span.origin}-"
+    head = f"{span.origin}-{span.source}-"
     if "_n" in columns:
         pairs = zip(columns["_seq"], columns["_n"], strict=True)
         ids = [f"{head}{seq}-{n}" if n else f"{head}{seq}" for seq, n in pairs]

@@ -91,7 +91,7 @@ CREATE TABLE _sparkplug_births (
 CREATE TABLE _mqtt_sessions (name TEXT PRIMARY KEY, state BLOB NOT NULL) STRICT;
 CREATE TABLE _mqtt_retained (topic BLOB PRIMARY KEY, message BLOB NOT NULL) STRICT;
 
-CREATE TABLE _runs (after INTEGER PRIMARY KEY, origin TEXT NOT NULL) STRICT;
+CREATE TABLE _runs (after INTEGER PRIMARY KEY, origin TEXT NOT NULL, former_kinds TEXT NOT NULL) STRICT;
 CREATE TABLE _drains (
   drain TEXT NOT NULL, source TEXT NOT NULL, place TEXT NOT NULL, log TEXT NOT NULL, columns TEXT NOT NULL,
   ownership TEXT NOT NULL, filter TEXT, done INTEGER NOT NULL, sending INTEGER NOT NULL, delivered INTEGER NOT NULL,

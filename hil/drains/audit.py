@@ -26,7 +26,7 @@ def audit(upstream: Upstream, expected: Expected) -> tuple[dict[str, set[str]], 
     ids, repeats = {}, 0
     for source, wanted in expected.rows.items():
         rows = distinct(arrived := upstream.rows(source))
-        ids[source] = {row["_row_id"] for row in rows if row.get("_op") != "snapshot"}
+        ids[source] = {row["_row_id"] for row in rows if row.get("_op") not in ("snapshot", "reset")}
         repeats += len(arrived) - len(rows)
         require(not (repeats and upstream.is_exactly_once), f"{repeats:,} rows of `{source}` are there twice")
         missing = missing_rows(source, rows, wanted)
@@ -76,11 +76,11 @@ def _rebuilt(changes: list[Row]) -> set[tuple[Any, ...]]:
 
     ends = {run_of(change): change["_time"] for change in sorted(changes, key=lambda change: change["_time"])}
     table: dict[str, tuple[Any, ...]] = {}
-    previous = None
     for change in sorted(changes, key=lambda change: (ends[run_of(change)], change["_seq"])):
-        if change["_op"] == "snapshot" and previous != "snapshot":
+        if change["_op"] == "reset":
             table.clear()
-        table[change["sensor"]], previous = (change["sensor"], change["serial"], change["total"]), change["_op"]
+            continue
+        table[change["sensor"]] = (change["sensor"], change["serial"], change["total"])
         if change["_op"] == "delete":
             del table[change["sensor"]]
     return set(table.values())

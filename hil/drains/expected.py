@@ -66,6 +66,7 @@ class Expected:
     def restore(self) -> None:
         """Windows, the table and alarms forget what came since the backup. Upstream keeps it."""
         self._state = deepcopy(self._backup)
+        self.rows["totals"] += [("reset", *[None] * 5)]
         self.rows["totals"] += [("snapshot", *row, None, None) for row in self.table]
 
     def _change_table(self, reading: Reading) -> None:

@@ -21,9 +21,13 @@ class Draining(Bench):
 
     def restart(self, config=None):
         super().restart(config and f'data_dir = "."\n{config}')
-        for name, order in drain_orders(self.site.settings).items():
-            destination = make_destination(Setup(name, order.config, order.folder, order.gateway, lambda _: None))
-            self.lanes[name] = Lane(order, order.config.sources, False, destination, self._storer(name), Shared())
+        for name, drain in self.site.settings.drains.items():
+            self.lanes[name] = self.make_lane(name, drain.sources)
+
+    def make_lane(self, name, sources, is_urgent=False):
+        order = drain_orders(self.site.settings)[name]
+        destination = make_destination(Setup(name, order.config, order.folder, order.gateway, lambda _: None))
+        return Lane(order, sources, is_urgent, destination, self._storer(name), Shared())
 
     def close(self):
         while self.lanes:

@@ -1,14 +1,18 @@
 """What a drain takes from the database, and what stays there for it."""
 
+from contextlib import closing
 from itertools import pairwise
 
 import pytest
 
 from gateway.core.meta import write_meta
 from gateway.core.shedding import Excess
+from gateway.drains.messages import Progress
+from gateway.drains.progress import store_progress
 from gateway.drains.tally import Tally
 from gateway.errors import ConfigError
 from tests.drains.draining import Draining, lake
+from tests.drains.receiver import Receiver
 
 STREAM = """
 [streams.s]
@@ -93,8 +97,16 @@ def test_a_second_drain_and_a_restore_get_snapshots_of_their_own(site):
     write_meta(gateway.db, "restored", 1)
     gateway.restart(), gateway.restart()
     gateway.drain(), gateway.drain("other")
-    assert gateway.upstream("t", "_op", "n") == [("insert", 1), ("update", 2), ("update", 3), ("snapshot", 3)]
-    assert gateway.upstream("t", "_op", "n", name="other") == [("snapshot", 2), ("update", 3), ("snapshot", 3)]
+    afresh = [("reset", None), ("snapshot", 3)]
+    assert gateway.upstream("t", "_op", "n") == [("insert", 1), ("update", 2), ("update", 3), *afresh]
+    assert gateway.upstream("t", "_op", "n", name="other") == [("snapshot", 2), ("update", 3), *afresh]
+
+
+def test_a_restore_says_so_though_the_table_is_empty_and_filtered(site):
+    gateway = site(TABLE + lake(["t"], 'where = "n > 5"'))
+    write_meta(gateway.db, "restored", 1)
+    gateway.restart(), gateway.drain()
+    assert gateway.upstream("t", "_op", "k") == [("reset", None)]
 
 
 def test_a_table_that_gains_a_column_keeps_its_undrained_changes(site):
@@ -237,3 +249,147 @@ def test_mistakes_are_named(site, drain, said):
         site(TABLE + drain)
     caught.match(said.replace("?", r"\?"))
     assert "s3cret" not in str(caught.value)
+
+
+def http(receiver, sources=("s",), more=""):
+    return lake(list(sources), more).replace("file://lake", f"http://127.0.0.1:{receiver.port}/{{from}}")
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as made:
+        yield made
+
+
+def test_no_two_sources_share_a_row_id(site):
+    gateway = site(TABLE + lake(sources := ["s", "p", "t", "alarms"]))
+    gateway.feed(*numbered([60, 1, 70]))
+    gateway.drain()
+    ids = [each for source in sources for each in gateway.upstream(source, "_row_id")]
+    assert len(set(ids)) == len(ids) == 12
+
+
+def reload(gateway, config):
+    """A drain's process outlives a reload, if only until it hears of it."""
+    lanes, gateway.lanes = gateway.lanes, {}
+    gateway.restart(config)
+    lanes, gateway.lanes = gateway.lanes, lanes
+    for each in lanes.values():
+        each.close()
+
+
+def test_a_column_that_is_added_while_another_source_is_sent_arrives(site):
+    gateway = site(TABLE + lake(["p", "s"]))
+    gateway.feed(*numbered([1])), gateway.drain(), gateway.feed(*numbered([2]))
+    store_progress(gateway.db, "lake", Progress(False, "s", "file://lake", done=2), 0)
+
+    def meanwhile(_):
+        gateway.before_storing = lambda _: None
+        reload(gateway, TABLE.replace('j = "text"', 'j = "text", new = "int"') + lake(["p", "s"], 'every = "0s"'))
+        gateway.feed({"k": "a", "n": 3, "new": 7})
+        gateway.lanes["lake"]._seconds_to_gather = 0
+
+    gateway.before_storing = meanwhile
+    gateway.drain()
+    assert gateway.upstream("s", "n", "new")[-1] == (3, 7)
+
+
+def test_what_goes_to_the_old_folder_does_not_count_for_the_new(site):
+    gateway = site(STREAM + lake(["s"]))
+    gateway.feed(*numbered([1]))
+    reload(gateway, STREAM + lake(["s"]).replace("file://lake", "file://new"))
+    gateway.send_round()
+    gateway.restart(), gateway.drain()
+    assert gateway.upstream("s", "n", name="new") == [(1,)]
+
+
+@pytest.mark.parametrize(("before", "was"), [("n / 2.0", 1.5), ("k", "a")])
+@pytest.mark.parametrize(("after", "now"), [("n", 4), ("n > 1", True)])
+def test_a_backlog_keeps_the_types_that_it_was_written_with(site, before, was, after, now):
+    gateway = site(STREAM + f'[pipelines.p]\nsql = "SELECT {before} AS x FROM s"')
+    gateway.feed(*numbered([3]))
+    gateway.restart(STREAM + f'[pipelines.p]\nsql = "SELECT {after} AS X FROM s"' + lake(["p"]))
+    gateway.feed(*numbered([4]))
+    gateway.restart(), gateway.drain()
+    assert repr(gateway.upstream("p", "X")) == repr([(was,), (now,)])
+
+
+def test_changes_keep_their_types_when_an_empty_table_is_made_anew(site):
+    config = TABLE.replace("SELECT :k, :n WHERE", "SELECT 'k', :n WHERE").replace("k = :k", "1") + lake(["t"])
+    gateway = site(config)
+    gateway.feed(*numbered([1, None]))
+    gateway.restart(config.replace("k TEXT PRIMARY", "k INT PRIMARY").replace("'k'", "5"))
+    gateway.feed(*numbered([2])), gateway.drain()
+    assert gateway.upstream("t", "k") == [("k",), ("k",), (5,)]
+
+
+def test_a_flood_of_unfit_rows_is_set_aside_a_little_at_a_time_and_only_up_to_the_limit(site):
+    gateway = site('limits.set_aside_size = "1MB"\n' + STREAM + lake(["s"], 'where = "n * n >= 0 AND j ->> 0"'))
+    gateway.feed(*({"n": n, "j": "{" if n % 10 else "[1]"} for n in range(12_000)))
+    stored = 0
+    while gateway.counts("s").done < 12_000:
+        while gateway.send_round():
+            pass
+        assert gateway.column("SELECT total(size) FROM _set_aside")[0] < 3_000_000
+        stored += gateway.db.execute("DELETE FROM _set_aside").rowcount
+    assert (gateway.upstream("s", "n"), stored) == ([(n,) for n in range(0, 12_000, 10)], 10_800)
+
+
+def test_a_refused_row_that_ends_a_run_holds_up_no_other(site, receiver):
+    receiver.answer = lambda request: 200 if request.rows and all(row["n"] for row in request.rows) else 400
+    gateway = site(STREAM + http(receiver))
+    gateway.feed(*numbered([0])), gateway.restart(), gateway.feed(*numbered([1, 2]))
+    gateway.drain()
+    assert [each["row"]["n"] for each in gateway.set_aside()] == [0]
+    assert len({(row["_row_id"], row["n"]) for row in receiver.rows()}) == gateway.counts("s").delivered == 2
+
+
+def test_a_retry_that_keeps_failing_holds_up_no_other_row_and_never_goes_to_parquet(site, receiver):
+    receiver.answer = lambda request: 200 if all(row["n"] for row in request.rows) else 400
+    gateway = site(STREAM + http(receiver))
+    gateway.feed(*numbered([1, 0])), gateway.drain()
+    gateway.db.execute("UPDATE _set_aside SET is_due = 1")
+    receiver.answer = lambda request: 200 if all(row["n"] for row in request.rows) else 500
+    gateway.feed(*numbered([2])), gateway.send_round()
+    assert receiver.rows()[-1]["n"] == 2 and "500" in gateway.lanes["lake"].problem
+    gateway.restart(STREAM + lake(["s"])), gateway.drain()
+    assert gateway.upstream("s", "n") == [(1,), (0,), (2,)]
+
+
+def test_a_busy_source_that_goes_first_leaves_room_for_the_others(site):
+    gateway = site(TABLE + lake(["s", "p"], 'first = "s"\nevery = "0s"'))
+    with closing(gateway.make_lane("lake", ["s"], True)) as urgent, closing(gateway.make_lane("lake", ["p"])) as other:
+        other.before, sent = urgent, []
+
+        def meanwhile(progress):
+            sent.extend([progress.source] * bool(progress.done))
+            assert len(sent) < 10
+            gateway.feed(*numbered([1]))
+
+        gateway.feed(*numbered([1]))
+        gateway.before_storing = meanwhile
+        assert other.send_round() and sent == ["s", "p"]
+
+
+def test_the_oldest_go_first_however_many_changes_an_event_makes(site):
+    pipeline = """
+        [tables.t]
+        columns = "k INTEGER PRIMARY KEY, n INTEGER"
+        [pipelines.p]
+        sql = "SELECT n FROM s"
+        procedure = "INSERT OR REPLACE INTO t SELECT key, :n FROM json_each('[0,0,0,0,0,0,0,0,0,0]')"
+    """
+    gateway = site(STREAM + pipeline + lake(["s", "t"]))
+    for n in range(100):
+        gateway.feed(*numbered([n]))
+    gateway.engine.excess = Excess(0.5, takes_undrained=True)
+    gateway.feed()
+    (event,), (change,) = (gateway.column(f"SELECT min(n) FROM {log}") for log in ("s", "_changes_t"))
+    assert 45 < event < 55 and abs(event - change) <= 2
+
+
+def test_a_row_is_not_dropped_before_its_sender_has_the_answer(site):
+    gateway = site(TABLE)
+    gateway.engine.excess = Excess(0.5, takes_undrained=True)
+    effects = gateway.feed(*numbered([1]))
+    assert [row["n"] for row in gateway.engine.answer(range(1), effects)["p"]] == [1]

@@ -96,7 +96,7 @@ def test_no_row_is_doubled_and_none_that_the_disk_has_is_missing(tmp_path, seed)
             upstream = Counter(n for (n,) in gateway.upstream(source, "n"))
             assert set(upstream.values()) == {1}
             assert set(gateway.column(f"SELECT n FROM {source} WHERE {kept}")) <= upstream.keys()
-        changes = Counter(n for op, n in gateway.upstream("t", "_op", "n") if op != "snapshot")
+        changes = Counter(n for op, n in gateway.upstream("t", "_op", "n") if op not in ("snapshot", "reset"))
         assert set(changes.values()) == {1} and set(gateway.column("SELECT n FROM s")) <= changes.keys()
         for source in "spt":
             assert set(Counter(gateway.upstream(source, "_row_id")).values()) == {1}

@@ -97,16 +97,17 @@ class Http:
                         suspects.append((rows[0], reply))
                         # Early, or an endpoint that refuses everything would be sent each row many times.
                         if len(suspects) == MOST_DOUBTFUL_REFUSALS:
-                            self._require_health(source, reply)
-        return refusals + self._judge(source, suspects) if suspects else refusals
+                            self._require_health(parcel, reply)
+        return refusals + self._judge(parcel, suspects) if suspects else refusals
 
     def close(self) -> None:
         self._web.close()
 
-    def _judge(self, source: str, suspects: list[tuple[Row, Reply]]) -> list[Refusal]:
+    def _judge(self, parcel: Parcel, suspects: list[tuple[Row, Reply]]) -> list[Refusal]:
         """A row is at fault only if it is refused again right after the endpoint has taken something else."""
+        source = parcel.span.source
         evidence, last = self._evidence[source], suspects[-1][1]
-        self._require_health(source, last)
+        self._require_health(parcel, last)
         if not evidence.taken and evidence.doubtful + len(suspects) > MOST_DOUBTFUL_REFUSALS:
             raise Outage(f"it has refused every row of `{source}`: {self._reason(last)}")
         replies = [(row, self._offer(source, [row], self._packer.body([row]), is_test=True)) for row, _ in suspects]
@@ -114,14 +115,24 @@ class Http:
         evidence.doubtful += len(refusals)
         return refusals
 
-    def _require_health(self, source: str, refusal: Reply) -> None:
+    def _require_health(self, parcel: Parcel, refusal: Reply) -> None:
+        source = parcel.span.source
         if self._evidence[source].took_the_latest:
             return
         taken = self._evidence[source].taken
         rows = [taken] if taken else []
         if (rows or self._packer.format != "object") and self._offer(source, rows, self._packer.body(rows), True):
+            if not taken and self._takes_a_later_row(parcel):
+                return
             control = "a row that it took before" if taken else "a request with no rows"
             raise Outage(f"it refuses rows of `{source}`, and even {control}: {self._reason(refusal)}")
+
+    def _takes_a_later_row(self, parcel: Parcel) -> bool:
+        """Some endpoints refuse an empty list, and a parcel that can grow no more may have only bad rows."""
+        if not (later := parcel.following()) or not (page := next(later.pages(), None)):
+            return False
+        rows = list(json_rows(later.columns, page))[:MOST_DOUBTFUL_REFUSALS]
+        return any(not self._offer(later.span.source, [row], self._packer.body([row]), is_test=True) for row in rows)
 
     def _offer(self, source: str, rows: list[Row], body: bytes, is_test: bool = False) -> Reply | None:
         """Gives the reply if it blames the rows. A test has a new key, as a remembered answer would prove nothing."""
