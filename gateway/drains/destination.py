@@ -15,8 +15,9 @@ from gateway.values import Columns
 # Every row begins with these. The first is its identity: the same in each retry, and no other row's anywhere.
 ROW_ID, GATEWAY = "_row_id", "_gateway"
 
-# A few MiB of rows, as columns. Values are as SQLite stores them, and each is NULL or fits its column's kind: an int for
-# `int` and `time`, 0 or 1 for `bool`, a finite float for `float`, str for `text`, bytes for `floats`. No kind is `any`.
+# A few MiB of rows, as columns. Values are as SQLite stores them, and each is NULL or fits its column's kind: an int
+# for `int` and `time`, 0 or 1 for `bool`, a finite float for `float`, str for `text`, bytes for `floats`.
+# No kind is `any`.
 Page = list[Sequence[Any]]
 
 
