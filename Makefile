@@ -36,11 +36,15 @@ define install_packages
 	esac
 endef
 
-.PHONY: demo test lint hil bench fuzz pins clean
+.PHONY: demo deb test lint hil bench fuzz pins clean
 
 demo: .venv/.runtime
 	$(call install_packages,$(if $(findstring --peers,$(ARGS)),nats-server))
 	$(BIN)/gateway demo $(ARGS)
+
+# Into dist, for amd64 and arm64: make deb ARGS='--for ubuntu24.04 --arch arm64'
+deb: .venv/.dev
+	$(BIN)/python packaging/deb.py $(ARGS)
 
 test: .venv/.dev
 	$(call install_packages,$(TEST_PACKAGES))
@@ -69,9 +73,9 @@ fuzz: .venv/.dev
 # After a change to pyproject.toml. To move to newer versions too: make pins ARGS=--upgrade
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate --custom-compile-command "make pins"
 pins: .venv/.dev
-	$(PIP) uv
 	$(COMPILE) $(ARGS) pyproject.toml -o requirements.txt
 	$(COMPILE) $(ARGS) pyproject.toml --extra dev -c requirements.txt -o requirements-dev.txt
+	$(COMPILE) $(ARGS) pyproject.toml --extra train -c requirements-dev.txt --generate-hashes -o packaging/requirements.txt
 
 clean:
 	rm -rf .venv build dist firmware-junit.xml .mypy_cache .pytest_cache .ruff_cache

@@ -6,11 +6,15 @@ from contextlib import contextmanager
 
 
 class GatewayError(Exception):
-    """A command failed for a reason that its message explains (exit status 1)."""
+    """A command failed for a reason that its message explains."""
+
+    exit_status = 1
 
 
 class ConfigError(GatewayError):
-    """The configuration or the command line is wrong (exit status 2)."""
+    """The configuration or the command line is wrong."""
+
+    exit_status = 2
 
     def __init__(self, cause: str, fix: str = "", key: str = "", file: str = "") -> None:
         super().__init__(cause)

@@ -84,7 +84,7 @@ def test_a_second_daemon_on_the_same_data_is_refused(start):
 def test_a_port_in_use_is_explained(site):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = site(SITE, GATEWAY_MQTT__PORT=str(taken.getsockname()[1])).cli("run")
-    assert (result.returncode, "GATEWAY_MQTT__PORT" in result.stderr, "Traceback" in result.stderr) == (1, True, False)
+    assert (result.returncode, "GATEWAY_MQTT__PORT" in result.stderr, "Traceback" in result.stderr) == (2, True, False)
 
 
 def test_a_damaged_database_is_kept_and_explained(start):

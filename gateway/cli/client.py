@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from gateway.config import packaged
 from gateway.config.settings import Settings
 from gateway.daemon.contact import Contact, find_daemon, reachable, token
 from gateway.errors import ConfigError, GatewayError
@@ -26,9 +27,9 @@ class Unreachable(GatewayError):
 
 class NotRunning(Unreachable):
     def __init__(self, settings: Settings) -> None:
-        super().__init__(
-            f"no gateway is running on {settings.data_dir}\n  Start it with `gateway run -c {settings.file}`."
-        )
+        is_packaged = settings.data_dir == packaged.DATA_DIR
+        command = "systemctl start edge-gateway" if is_packaged else f"gateway run -c {settings.file}"
+        super().__init__(f"no gateway is running on {settings.data_dir}\n  Start it with `{command}`.")
 
 
 def running_daemon(settings: Settings) -> Contact:

@@ -99,18 +99,9 @@ def check(config: ConfigFile = None, as_json: AsJson = False) -> None:
 @app.command()
 def run(config: ConfigFile = None) -> None:
     """Serve until SIGINT or SIGTERM. SIGHUP reloads the configuration."""
-    from gateway.config.load import load_settings
-    from gateway.core.site import Site
-    from gateway.daemon.logs import start_logging
-    from gateway.daemon.start import serve
-    from gateway.store.damage import Damaged
+    from gateway.cli.run import run_daemon
 
-    start_logging()
-    try:
-        serve(Site(load_settings(config)))
-    except Damaged as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(3)  # so that a service manager can tell that a restart would not help
+    run_daemon(config)
 
 
 @app.command()
@@ -207,11 +198,15 @@ app.add_typer(drain, name="drain")
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that cannot show a device's text
+    if "_GATEWAY_COMPLETE" in os.environ:
+        from typer._completion_classes import completion_init
+
+        completion_init()
     try:
         app(prog_name="gateway")
     except GatewayError as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, ConfigError) else 1)
+        sys.exit(error.exit_status)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)

@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from gateway.cli.client import NotRunning, operate
 from gateway.cli.output import print_json
+from gateway.config.packaged import become_service_user
 from gateway.config.settings import Settings
 from gateway.errors import ConfigError, located
 
@@ -40,6 +41,7 @@ def _on_the_file(settings: Settings, name: str, file: Path) -> dict[str, Any]:
     from gateway.store.database import claim, explained, writing
 
     site = RuleBook.load(Site(settings)).site
+    become_service_user(settings.data_dir)
     with claim(settings.data_dir), explained(settings.database), writing(settings.database) as db:
         # As at a start, which makes the tables. For a site, it is a run that no peer hears.
         peering = open_peering(site, db)

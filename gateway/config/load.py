@@ -13,11 +13,12 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
+from gateway.config import packaged
 from gateway.config.settings import AnySource, Settings
 from gateway.config.types import resolve_paths
 from gateway.errors import ConfigError, located, suggest
 
-DEFAULT_FILES = (Path("gateway.toml"), Path("/etc/edge-gateway/gateway.toml"))
+DEFAULT_FILES = (Path("gateway.toml"), packaged.CONFIG_FILE)
 PREFIX = "GATEWAY_"
 
 Location = tuple[str | int, ...]
@@ -27,7 +28,7 @@ _SOURCE_KINDS = {get_args(each.model_fields["kind"].annotation)[0]: each for eac
 
 
 def load_settings(file: Path | None = None) -> Settings:
-    file = file or next((path for path in DEFAULT_FILES if path.exists()), DEFAULT_FILES[0])
+    file = file or next((path for path in DEFAULT_FILES if _may_exist(path)), DEFAULT_FILES[0])
     with located(file=str(file)):
         written = _read(file)
         overrides = dict(_overrides(written))
@@ -35,12 +36,21 @@ def load_settings(file: Path | None = None) -> Settings:
             settings = _combine(written, overrides)
         except ValidationError as error:
             raise _explain(error.errors(include_input=True), overrides) from None
+    if "data_dir" not in settings.model_fields_set and file.resolve().parent == packaged.CONFIG_FILE.parent:
+        settings.data_dir = packaged.DATA_DIR
     resolve_paths(settings, file.absolute().parent)
     for source in settings.sources.values():
         if port := getattr(source, "port", None):
             source.port = str(file.absolute().parent / port)  # type: ignore[union-attr]
     settings._file = file
     return settings
+
+
+def _may_exist(file: Path) -> bool:
+    try:
+        return file.exists()
+    except PermissionError:
+        return file.is_absolute()  # a working folder that is closed to us, as after `sudo -u`, is no site of ours
 
 
 def _combine(written: dict[str, Any], overrides: dict[Location, str]) -> Settings:
@@ -72,7 +82,8 @@ def _read(file: Path) -> dict[str, Any]:
     except FileNotFoundError:
         raise ConfigError("no such file", "Name one with -c, or start a site with `gateway init DIR`.") from None
     except OSError as error:
-        raise ConfigError(f"cannot be read: {error.strerror}") from None
+        fix = "Run this with sudo." if isinstance(error, PermissionError) and file == packaged.CONFIG_FILE else ""
+        raise ConfigError(f"cannot be read: {error.strerror}", fix) from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"line {line} is not UTF-8 text", "Save the file as UTF-8.") from None

@@ -99,6 +99,8 @@ class Runner:
         self._work = asyncio.Event()
         self._is_stopping = self._is_abandoned = self._is_tick_due = False
         self.commits, self.has_ended_well = 0, False
+        # For the watchdog. A turn is a batch, or a try at one that waits for room or a lock.
+        self.turns, self.is_in_job = 0, False
         self.timings, self._woken_at = Timings(), 0.0
         self.peers: Peers | None = None
         # Why nothing can be committed, and so nothing is acknowledged.
@@ -179,11 +181,13 @@ class Runner:
     def _run_jobs(self) -> None:
         while self._jobs and not self._is_abandoned:
             job, done = self._jobs.pop(0)
+            self.is_in_job = True
             try:
                 with explained(self.engine.site.settings.database):
                     done.set_result(job())
             except Exception as error:  # noqa: BLE001 - it is raised again in whoever waits, and costs only them
                 done.set_exception(error)
+            self.is_in_job = False
 
     async def _batch(self, ports: Sequence[Port], committer: Committer, is_last: bool) -> int:
         """Gives how many events it had."""
@@ -194,6 +198,7 @@ class Runner:
         for port in ports:
             port.collect(events, now, tick)
         while True:
+            self.turns += 1
             try:
                 effects = await self._attempt(ports, committer, events, now, tick, is_last)
                 break

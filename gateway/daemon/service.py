@@ -86,7 +86,7 @@ class Service:
             os.getpid(), reachable(site.settings.http.host), 0, reachable(site.settings.mqtt.host), None
         )
 
-    async def run(self, on_ready: Callable[[], None]) -> None:
+    async def run(self, on_ready: Callable[[Runner, str], None]) -> None:
         settings, contact = self._settings, self._contact
         for stop_signal in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(stop_signal, self._runner.stop)
@@ -126,8 +126,8 @@ class Service:
             announce(settings, contact)
             stack.callback(contact_file(settings).unlink, missing_ok=True)
             gc.set_threshold(20_000, 10, 10)
-            log.info("ready: %s", ", ".join(self._addresses().values()))
-            on_ready()
+            log.info("ready: %s", addresses := ", ".join(self._addresses().values()))
+            on_ready(runner, addresses)
             writers: list[Port] = [holding, retries, acknowledgements, self._models, *self._health_alarms()]
             await runner.run([*writers, self._live, *ports])
         if self._failure:
@@ -330,4 +330,7 @@ async def _bound(section: str, host: str, port: int, starting: Awaitable[int]) -
         if error.errno == errno.EADDRINUSE:
             fix = f"Stop the program that has it, or set {section}.port (or GATEWAY_{section.upper()}__PORT)."
             fix += ' To read from a broker that is already there, add a kind = "mqtt" source.' * (section == "mqtt")
+        # An address may yet come up, so only then is it worth a service manager's while to try again.
+        if error.errno in (errno.EADDRINUSE, errno.EACCES):
+            raise ConfigError(f"cannot listen on {host}:{port}: {cause}", fix) from None
         raise GatewayError(f"cannot listen on {host}:{port}: {cause}\n  {fix}") from None
