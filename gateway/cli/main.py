@@ -12,6 +12,7 @@ from gateway import __version__
 from gateway.cli import access, operations
 from gateway.cli.backup import backup, restore
 from gateway.cli.batch import batch
+from gateway.cli.doctor import doctor
 from gateway.cli.drain import drain
 from gateway.cli.model import model
 from gateway.cli.options import AsJson, ConfigFile
@@ -179,6 +180,7 @@ def load(
 
 app.command()(batch)
 app.command()(watch)
+app.command()(doctor)
 app.command()(backup)
 app.command()(restore)
 app.command()(operations.reload)

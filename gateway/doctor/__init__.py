@@ -1,0 +1,1 @@
+"""What `gateway doctor` checks. Nothing here changes the site, its devices or anything upstream."""
