@@ -63,7 +63,7 @@ class LiveRoutes:
             await websocket.send_frame(text, WSMsgType.TEXT)
 
         with closing(Outlet(self._hub)) as outlet:
-            await self._until_one_ends(request, outlet.run(send), self._listen(websocket, outlet))
+            await self._until_one_ends(request, *outlet.works(send), self._listen(websocket, outlet))
         with suppress(TimeoutError):
             await asyncio.wait_for(websocket.close(code=WSCloseCode.GOING_AWAY), 1)
         _abort_if_unread(request)
@@ -82,6 +82,7 @@ class LiveRoutes:
                     else:
                         outlet.subscribe(name, msgspec.json.decode(frame.data, type=_Subscribe))
             except (GatewayError, ValueError, RecursionError) as error:
+                outlet.unsubscribe(name)
                 await websocket.send_json({"id": name, "type": "error", "error": str(error)})
 
     async def _events(self, request: web.Request) -> web.StreamResponse:
@@ -109,7 +110,7 @@ class LiveRoutes:
             async with self._hub.heavy_turns.take():
                 outlet.subscribe(None, _wanted(request))
             await response.prepare(request)
-            await self._until_one_ends(request, outlet.run(send), beat())
+            await self._until_one_ends(request, *outlet.works(send), beat())
         _abort_if_unread(request)
         return response
 

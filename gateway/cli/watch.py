@@ -3,7 +3,7 @@
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,6 +17,7 @@ from gateway.cli.options import AsJson, ConfigFile
 if TYPE_CHECKING:
     from gateway.config.settings import Settings
 
+_STATUS = "_status"
 _SECONDS_BETWEEN_TRIES = 0.5
 _CLEAR_SCREEN, _NO_WRAPPING, _WRAPPING = "\x1b[H\x1b[J", "\x1b[?7l", "\x1b[?7h"
 
@@ -38,6 +39,7 @@ def watch(
     from gateway.cli.output import print_json
     from gateway.config.load import load_settings
 
+    as_json = as_json or name == _STATUS
     is_screen = sys.stdout.isatty() and not (as_json or once)
     query = {
         "key": key,
@@ -46,12 +48,12 @@ def watch(
         "columns": columns,
         "every": every or ("200ms" if is_screen else None),
     }
-    show = print_json if as_json else _Screen(name).show if is_screen else _print_lines
+    show = print_json if as_json else _Screen(name).show if is_screen else _Lines().show
     with suppress(KeyboardInterrupt):
         for message in _follow(load_settings(config), name, {k: v for k, v in query.items() if v is not None}):
             show(message)
             sys.stdout.flush()
-            if once and message["type"] == "ready":
+            if once and message["type"] in ("ready", "status"):
                 return
 
 
@@ -78,12 +80,34 @@ def _follow(settings: "Settings", name: str, query: dict[str, Any]) -> Iterator[
         time.sleep(_SECONDS_BETWEEN_TRIES)
 
 
-def _print_lines(message: Message) -> None:
+class _Lines:
+    """A line for each change. A new snapshot names no deleted keys, so it remembers those that it has printed."""
+
+    def __init__(self) -> None:
+        self._key: list[str] = []
+        self._printed: set[str] = set()
+        # Those that the snapshot has not brought again so far.
+        self._missing: set[str] = set()
+
+    def show(self, message: Message) -> None:
+        if message["type"] == "snapshot":
+            self._key, self._missing = message["key"], set(self._printed)
+        gone = [_in_words(row, self._key) for row in message.get("deleted", ())]
+        for key in sorted(self._missing) if message["type"] == "ready" else gone:
+            if key in self._printed:
+                print("-", key)
+            self._printed.discard(key)
+            self._missing.discard(key)
+        for row in message.get("rows", ()):
+            print("=", _in_words(row, row))
+            self._printed.add(key := _in_words(row, self._key))
+            self._missing.discard(key)
+
+
+def _in_words(row: Message, names: Iterable[str]) -> str:
     from gateway.cli.output import as_cell
 
-    for sign, rows in (("-", message.get("deleted", ())), ("=", message.get("rows", ()))):
-        for row in rows:
-            print(sign, *(f"{name}={as_cell(value)}" for name, value in row.items()))
+    return " ".join(f"{name}={as_cell(row[name])}" for name in names)
 
 
 class _Screen:

@@ -1,5 +1,6 @@
 """The views that subscribers share, and their part in each commit."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,7 @@ SECONDS_KEPT_UNWATCHED = 120
 MOST_LATEST_VIEWS = 32
 _KEYS_FOR_FILTERS = 1_000_000
 _SECONDS_A_STATUS_LASTS = 0.2
+_SECONDS_BETWEEN_STALL_CHECKS = 0.5
 
 
 class Hub:
@@ -82,7 +84,9 @@ class Hub:
         for shape, view in self._views.items():
             if isinstance(view, Latest):
                 view.stir()
-            elif (keys := self._changed.get(shape, [])) != []:
+                continue
+            view.looks += 1
+            if (keys := self._changed.get(shape, [])) != []:
                 view.note(keys)
         self._changed = {}
         if self._mirrors.committed():
@@ -95,6 +99,7 @@ class Hub:
             self._views[shape] = View(shape, reader, settings.limits.live_keys)
             self._are_captures_stale = True
             self._runner.wake()
+            self._open_if_stalled(self._views[shape])
             return self._views[shape]
         latest = [view for view in self._views.values() if view.shape.is_log]
         if len(latest) >= MOST_LATEST_VIEWS:
@@ -107,6 +112,15 @@ class Hub:
             shape, reader, settings.limits.live_keys, settings.limits.live_rows, self.heavy_turns
         )
         return self._views[shape]
+
+    def _open_if_stalled(self, view: View) -> None:
+        """Changes can be captured only from the next batch on, and whoever looks into a stall cannot wait for that."""
+        if view.is_open or self._views.get(view.shape) is not view:
+            return
+        if self._runner.stalled:
+            view.open()
+        else:
+            asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_STALL_CHECKS, self._open_if_stalled, view)
 
     def _follow_engine(self) -> None:
         if self._engine is not self._runner.engine:
@@ -132,6 +146,8 @@ class Hub:
             self._captures.pop(shape).close()
         for shape in needed - self._captures.keys():
             self._captures[shape] = Capture(self._engine.db, shape)
+            if (early := self._views.get(shape)) and early.is_open:
+                early.note(None)
         for shape, view in self._views.items():
             if not (shape.is_log or view.is_open):
                 view.open()

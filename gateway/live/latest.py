@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import sqlite3
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gateway.errors import GatewayError
@@ -57,13 +58,14 @@ class Latest(View):
             yield keys[: (taken := count())]
             del keys[:taken]
 
-    def read(self, selection: Selection, keys: Sequence[Key]) -> dict[Key, Any]:
+    def _query(self, selection: Selection) -> str:
         columns = selecting(self.shape, selection.columns, selection.filter or "1")
         last = "ORDER BY _n DESC" if "_n" in self.shape.columns else ""
-        query = f"{columns} WHERE _seq = ? AND {is_key(self.shape)} {last}"
-        with self._reader.reading(bool(selection.filter)) as db:
-            rows = [(key, db.execute(query, (self._seqs.get(key), *key)).fetchone()) for key in keys]
-        return {key: row[:-1] for key, row in rows if row and row[-1]}
+        return f"{columns} WHERE _seq = ? AND {is_key(self.shape)} {last}"
+
+    def _fetch(self, db: sqlite3.Connection, query: str, key: Key) -> Any:
+        row = db.execute(query, (self._seqs.get(key), *key)).fetchone()
+        return row[:-1] if row and row[-1] else None
 
     async def _run(self) -> None:
         while True:
@@ -100,6 +102,7 @@ class Latest(View):
                 self._wake_everyone()
             changed |= dict.fromkeys(self._forget_some())
         finally:
+            self.looks += 1
             if changed:
                 self.note(changed)
 
@@ -138,15 +141,17 @@ class Latest(View):
 
     def _forget_some(self) -> list[Key]:
         """Those whose rows have been deleted; and, of too many, the tenth that have been quiet the longest."""
-        seqs, oldest = self._seqs, self._oldest
+        seqs, gone = self._seqs, []
         if len(seqs) > self._most_keys:
-            oldest, self.is_complete = sorted(seqs.values())[len(seqs) - self._most_keys * 9 // 10 - 1], False
+            gone = sorted(seqs, key=seqs.__getitem__)[: -max(1, self._most_keys * 9 // 10)]
+            # Any that it found further back would be quieter still.
+            self.is_complete, self._depth_left = False, 0
         elif time.monotonic() - self._swept_at > _SECONDS_BETWEEN_SWEEPS:
             self._swept_at = time.monotonic()
             with self._reader.reading() as db:
                 oldest = db.execute(f"SELECT min(_seq) FROM {self._table}").fetchone()[0] or self._high + 1
-        gone = [key for key, seq in seqs.items() if seq < oldest] if oldest > self._oldest else []
-        self._oldest = max(oldest, self._oldest)
+            if oldest > self._oldest:
+                gone, self._oldest = [key for key, seq in seqs.items() if seq < oldest], oldest
         for key in gone:
             del seqs[key]
         return gone

@@ -7,12 +7,15 @@ from typing import Any
 from gateway.core.site import Site
 from gateway.core.tables import ALARMS, BUILT_IN, stream_columns
 from gateway.errors import ConfigError, suggest
+from gateway.sql.query import Query
 from gateway.values import Columns, quoted
 
 Key = tuple[Any, ...]
 
 # The key of a table that declares none.
 ROWID = "_rowid"
+# That of a pipeline's current rows: its GROUP BY values, as the text of a JSON list.
+GROUP = "_key"
 _ROWID_COLUMN: Columns = {ROWID: "int"}
 
 
@@ -45,7 +48,7 @@ def shape_of(site: Site, name: str, by: Sequence[str] | None = None) -> Shape:
     if name == ALARMS:
         columns = {column: kind for column, kind in BUILT_IN[ALARMS].items() if column != "_id"}
     if pipeline:
-        return Shape(name, columns, ("_key",))
+        return Shape(name, columns, (GROUP,))
     if keys := primary_key(site, name):
         return Shape(name, columns, tuple(keys))
     return Shape(name, _ROWID_COLUMN | columns, (ROWID,))
@@ -53,6 +56,12 @@ def shape_of(site: Site, name: str, by: Sequence[str] | None = None) -> Shape:
 
 def primary_key(site: Site, table: str) -> list[str]:
     return [] if table == ALARMS else site.sandbox.primary_key(table)
+
+
+def grouped_by(query: Query) -> list[str]:
+    """The column that shows each value of a GROUP BY, or "" if none does."""
+    named = {working: column for column, working in query.outputs.items()}
+    return [named.get(f"_k{n}", "") for n in range(len(query.groups.keys))] if query.groups else []
 
 
 def usual_key(site: Site, name: str) -> list[str]:
@@ -65,7 +74,7 @@ def usual_key(site: Site, name: str) -> list[str]:
     named = {working: column for column, working in query.outputs.items()}
     guesses = [plan.config.key for plan in pipeline.alarms]
     guesses += [[named.get(each, "") for each in grouping.partition] for grouping in query.windows]
-    guesses += [[named.get(f"_k{n}", "") for n in range(len(query.groups.keys))]] if query.groups else []
+    guesses += [grouped_by(query)]
     guesses += [
         usual_key(site, source) for source in query.sources if source in site.streams or source in site.pipelines
     ]

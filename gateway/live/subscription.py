@@ -41,6 +41,8 @@ class Subscription:
         # With a filter, the keys that the copy has, unless they are too many. With one key, the row.
         self._held: set[Key] | None = None
         self._row: Any = None
+        # Until the view has looked so often, a resumed copy may have any key that changes.
+        self._unsure_until: int | None = None
         self._rows_per_message = _ROWS_AT_FIRST
         self.is_urgent = wanted.source == ALARMS
         self.is_light = wanted.source == STATUS
@@ -100,16 +102,16 @@ class Subscription:
 
     def _catch_up(self, view: View) -> Iterator[Message | None]:
         """Its last message has a cursor. Rows are read after the version is, so what they miss comes next time."""
-        selection, version, is_built = self._selection, view.version, view.is_built
+        selection, version, is_built, looks = self._selection, view.version, view.is_built, view.looks
         pending: Message = {"type": "rows"}
         if self._version is None or (self._version < view.floor and selection.key is None):
-            self._is_ready, self._version = False, None
+            self._is_ready, self._version, self._unsure_until = False, None, None
             self._forget_held()
             self._held, self._row = set() if selection.filter else None, None
             yield {"type": "snapshot", "key": selection.shape.keys, "columns": selection.columns}
             pages = view.all_keys(self._count) if selection.key is None else iter([[selection.key]])
-            for keys in pages:
-                yield self._rows(view, keys, may_have_them=False)
+            for keys, rows in self._read_pages(view, pages):
+                yield self._message(keys, rows, may_have_them=False)
         else:
             if selection.key is not None:
                 changed = [selection.key] * view.has_changed(selection.key, self._version)
@@ -117,14 +119,15 @@ class Subscription:
                 changed = view.changed_since(self._version)
                 if selection.filter and self._row is NotImplemented:
                     yield from self._learn_what_is_held(view)
-                    changed = view.changed_since(self._version) if self._version >= view.floor else changed
+                if self._unsure_until is not None:
                     self._hold(changed)
+                    self._unsure_until = self._unsure_until if looks < self._unsure_until else None
             at = 0
             while at < len(changed):
                 if at:
                     yield pending
-                pending = self._rows(view, keys := changed[at : at + self._count()], may_have_them=True)
-                at += len(keys)
+                keys, rows = view.read(selection, changed[at : at + self._count()])
+                pending, at = self._message(keys, rows, may_have_them=True), at + len(keys)
         self._version = version
         if is_built and not self._is_ready:
             yield pending
@@ -134,13 +137,21 @@ class Subscription:
     def _learn_what_is_held(self, view: View) -> Iterator[None]:
         """A copy that is resumed has at most the keys that pass the filter now, and those that have changed."""
         self._held, self._row = set(), None
-        for keys in view.all_keys(self._count):
-            self._hold(list(view.read(self._selection, keys)))
+        for _, rows in self._read_pages(view, view.all_keys(self._count)):
+            self._hold(list(rows))
             yield None
+        self._unsure_until = view.looks + 2
 
-    def _rows(self, view: View, keys: list[Key], may_have_them: bool) -> Message:
+    def _read_pages(self, view: View, pages: Iterator[list[Key]]) -> Iterator[tuple[list[Key], dict[Key, Any]]]:
+        for page in pages:
+            at = 0
+            while at < len(page):
+                keys, rows = view.read(self._selection, page[at:])
+                at += len(keys)
+                yield keys, rows
+
+    def _message(self, keys: list[Key], rows: dict[Key, Any], may_have_them: bool) -> Message:
         selection, held = self._selection, self._held
-        rows = view.read(selection, keys)
         gone = [key for key in keys if key not in rows and (held is None or key in held)] * may_have_them
         if selection.key is not None:
             before, self._row = self._row, rows.get(selection.key)

@@ -1,14 +1,18 @@
 """What all the subscribers of one table share: which keys changed when. No row is kept, so it is all conflated."""
 
 import secrets
+import sqlite3
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
 from typing import Any, Protocol
 
 from gateway.live.rows import Reader, is_key, keys_after, selecting
 from gateway.live.shapes import Key, Shape
 from gateway.live.wanted import Selection
+
+# A reading stops here, since rows may turn out far larger than the last ones were.
+_BYTES_PER_READ = 128 * 2**10
 
 
 class Watcher(Protocol):
@@ -31,6 +35,8 @@ class View:
         # Whether changes are being noticed; whether every key is known that will be; and whether that is all of them.
         self.is_open, self.is_built, self.is_complete = False, True, True
         self.unwatched_since: float | None = None
+        # How often it has looked for changes. One can be read before it is noted, but is noted within two looks.
+        self.looks = 0
 
     def everyone(self) -> list[Watcher]:
         return [watcher for watchers in self.watchers.values() for watcher in watchers]
@@ -89,13 +95,24 @@ class View:
             yield keys
             after = keys[-1]
 
-    def read(self, selection: Selection, keys: Sequence[Key]) -> dict[Key, Any]:
-        """The rows of those that exist and pass the filter."""
-        query = f"{selecting(self.shape, selection.columns)} WHERE {is_key(self.shape)} AND {selection.filter or 1}"
+    def read(self, selection: Selection, keys: list[Key]) -> tuple[list[Key], dict[Key, Any]]:
+        """The first keys, as many as fit; and the rows of those that exist and pass the filter."""
+        query, rows, size = self._query(selection), {}, 0
         with self._reader.reading(bool(selection.filter)) as db:
-            rows = [(key, db.execute(query, key).fetchone()) for key in keys]
+            for count, key in enumerate(keys, 1):
+                if row := self._fetch(db, query, key):
+                    rows[key] = row
+                    if (size := size + sum(len(each) for each in row if type(each) in (str, bytes))) > _BYTES_PER_READ:
+                        return keys[:count], rows
+        return keys, rows
+
+    def _query(self, selection: Selection) -> str:
+        return f"{selecting(self.shape, selection.columns)} WHERE {is_key(self.shape)} AND {selection.filter or 1}"
+
+    def _fetch(self, db: sqlite3.Connection, query: str, key: Key) -> Any:
+        row = db.execute(query, key).fetchone()
         # Under NOCASE, a key finds the row of another.
-        return {key: row for key, row in rows if row and row[: len(key)] == key}
+        return row if row and row[: len(key)] == key else None
 
     def _wake_everyone(self) -> None:
         for watcher in self.everyone():

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 import msgspec
 
 from gateway.core.site import Site
+from gateway.core.windows.machine import key_text
 from gateway.errors import ConfigError, located, suggest
-from gateway.live.shapes import ROWID, Key, Shape, shape_of
+from gateway.live.shapes import GROUP, ROWID, Key, Shape, grouped_by, shape_of
 from gateway.sql.functions import LARGE_VALUE_FUNCTIONS
 from gateway.sql.procedure import compile_filter
 from gateway.times import SECOND, parse_duration, parse_time
@@ -57,11 +58,18 @@ def select(site: Site, wanted: Wanted) -> Selection:
     columns = {name: shape.columns[name] for name in [*shape.keys, *(wanted.columns or shape.columns)]}
     key = None
     if wanted.key is not msgspec.UNSET:
-        parts = wanted.key if isinstance(wanted.key, list) else [wanted.key]
-        if len(parts) != len(shape.keys):
-            raise ConfigError(f"the key of `{shape.name}` is ({', '.join(shape.keys)})", "Give one value each.", "key")
-        key = tuple(_stored(name, shape.columns[name], part) for name, part in zip(shape.keys, parts, strict=True))
+        key = _key(site, shape, wanted.key if isinstance(wanted.key, list) else [wanted.key])
     return Selection(shape, columns, key, _compiled(site, shape, wanted.where) if wanted.where else None)
+
+
+def _key(site: Site, shape: Shape, parts: list[Scalar]) -> Key:
+    is_group = shape.keys == (GROUP,) and not (len(parts) == 1 and str(parts[0]).startswith("["))
+    names = grouped_by(site.pipelines[shape.name].query) if is_group else shape.keys
+    if len(parts) != len(names):
+        listed = ", ".join(name or "an expression" for name in names)
+        raise ConfigError(f"the key of `{shape.name}` is ({listed})", "Give one value each.", "key")
+    key = tuple(_stored(name, shape.columns.get(name, "any"), part) for name, part in zip(names, parts, strict=True))
+    return (key_text(key),) if is_group else key
 
 
 def _compiled(site: Site, shape: Shape, where: str) -> str:

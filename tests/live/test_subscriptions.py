@@ -5,6 +5,7 @@ import os
 import pty
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -12,7 +13,7 @@ import pytest
 from hil.harness import Gateway, wait_until
 from tests.live.clients import Events
 from tests.live.conftest import SITE, write
-from tests.mqtt.helpers import peak_mib
+from tests.mqtt.helpers import full_disk, peak_mib
 from tests.peers.sites import BANK, account, pay, site_of
 
 MORE = """
@@ -22,6 +23,8 @@ columns = "name TEXT COLLATE NOCASE, at TIME, is_on BOOL, PRIMARY KEY (name, at)
 columns = "n INTEGER"
 [pipelines.totals]
 sql = "SELECT op, count(*) AS events FROM writes GROUP BY op"
+[pipelines.by_n]
+sql = "SELECT n, count(*) AS keys FROM t GROUP BY n, note IS NULL"
 [streams.renames]
 fields = { name = "text" }
 [pipelines.rename]
@@ -79,6 +82,25 @@ def test_keys_of_every_sort(shared, dial):
     assert (keyless.values("_rowid", "n"), totals.values("op", "events")) == ([(1, 2)], [("x", 2)])
 
 
+def test_a_current_row_goes_by_its_group_or_by_its_key(shared, dial):
+    write(shared, (70, 77), (71, 77), (72, 78, "y"))
+    client = dial(shared)
+    copies = [client.subscribe("by_n", f"s{n}", key=key) for n, key in enumerate([[77, True], ["77", 1], "[77,1]"])]
+    word = client.subscribe("totals", key="y")
+    client.until(lambda: all(copy.is_ready for copy in [*copies, word]))
+    assert [copy.values("n", "keys") for copy in copies] == [[(77, 2)]] * 3
+    assert word.values("op", "events") == [("y", 1)]
+
+
+def test_a_subscription_that_a_mistake_was_to_replace_has_ended(shared, dial):
+    client = dial(shared)
+    copy = client.subscribe("t", key=80)
+    client.until(lambda: copy.is_ready)
+    client.subscribe("t", wher="1")
+    assert client.receive()["type"] == "error"
+    wait_until(lambda: shared.status()["live"]["subscriptions"] == 0, "it to end")
+
+
 @pytest.mark.parametrize(
     ("wanted", "said"),
     [
@@ -87,6 +109,7 @@ def test_keys_of_every_sort(shared, dial):
         ({"from": "t", "key": "x"}, "key: 'x' is no value of `k`"),
         ({"from": "t", "key": 2**63}, "is no value of `k`"),
         ({"from": "pairs", "key": "a"}, "the key of `pairs` is (name, at)"),
+        ({"from": "by_n", "key": 1}, "the key of `by_n` is (n, an expression)"),
         ({"from": "t", "columns": ["nn"]}, "has no column `nn`"),
         ({"from": "t", "by": ["n"]}, "has a key of its own"),
         ({"from": "apply", "by": ["n`; DROP"]}, "to go by"),
@@ -164,6 +187,21 @@ def test_latest_rows_reach_back_only_so_far_and_go_with_their_rows(start, dial):
     assert copy.count("snapshot") == 2
 
 
+def test_a_stalled_gateway_gives_a_snapshot_and_then_misses_nothing(start, dial):
+    gateway = start(SITE)
+    write(gateway, (1, 10))
+    with ThreadPoolExecutor() as pool:
+        with full_disk(gateway):
+            writing = pool.submit(write, gateway, (2, 20))
+            wait_until(lambda: gateway.status()["stalled"])
+            client = dial(gateway)
+            table, one = client.subscribe("t"), client.subscribe("t", "one", key=2)
+            client.until(lambda: table.is_ready and one.is_ready)
+            assert (table.values("k", "n"), one.rows) == ([(1, 10)], {})
+        writing.result()
+    client.until(lambda: table.values("k", "n") == [(1, 10), (2, 20)] and one.values("n") == [(20,)])
+
+
 def test_a_peers_change_counts_like_any_other(tmp_path, dial):
     with site_of(tmp_path, a=BANK, b=BANK) as (a, b):
         card, client = account([a, b], 100), dial(b)
@@ -177,6 +215,7 @@ def test_watch_prints_changes_through_a_restart_and_draws_a_screen(start):
     gateway = start(SITE)
     write(gateway, (1, 10, None, "\x1b[2J"), (2, 20))
     assert gateway.cli("watch", "t", "1", "--once").stdout == "= k=1 n=10 note=\\x1b[2J\n"
+    assert json.loads(gateway.cli("watch", "_status", "--once").stdout)["status"]["seq"] == 2
     assert gateway.cli("watch", "t", "--where", "m > 1").returncode == 2
     command, (screen, terminal) = [*gateway.command, "watch", "t", "--columns", "n", "-c", gateway.file], pty.openpty()
     with (
@@ -191,9 +230,13 @@ def test_watch_prints_changes_through_a_restart_and_draws_a_screen(start):
             while b"t: 1 rows" not in shown or not shown.endswith(b"\x1b[?7h"):
                 shown += os.read(screen, 4_096)
             assert shown.rpartition(b"Ctrl-C stops.")[2].split()[:6] == [b"k", b"n", b"-", b"--", b"2", b"20"]
-            gateway.kill(), gateway.start()
-            assert piped.stdout.readline() == "= k=2 n=20\n"
+            write(gateway, (3, 30))
+            assert piped.stdout.readline() == "= k=3 n=30\n"
+            piped.send_signal(signal.SIGSTOP)
+            gateway.kill(), write(gateway.start(), (3, None, "delete"))
+            piped.send_signal(signal.SIGCONT)
+            assert [piped.stdout.readline() for _ in range(2)] == ["= k=2 n=20\n", "- k=3\n"]
         finally:
             for each in (piped, drawn):
-                each.send_signal(signal.SIGTERM)
+                each.kill()
     os.close(screen), os.close(terminal)
