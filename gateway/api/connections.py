@@ -4,7 +4,8 @@ import asyncio
 import errno
 import logging
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from aiohttp import web
 
@@ -32,6 +33,7 @@ class Connection(web.RequestHandler):
         self._listener, self._socket = listener, accepted
         self.has_shown_token = False
         self._answering: asyncio.Task[object] | None = None
+        self._is_work_dispensable = False
         self._deadline = self._loop.call_later(listener.config.header_timeout / SECOND, self._time_out)
 
     @property
@@ -45,6 +47,17 @@ class Connection(web.RequestHandler):
             self._deadline.cancel()
             if not has_token:
                 self._deadline = self._loop.call_later(_SECONDS_IDLE, self._time_out)
+
+    @contextmanager
+    def only_while_awaited(self) -> Iterator[None]:
+        """For work that changes nothing: the request is cancelled if the client hangs up."""
+        if not self.transport:
+            raise ConnectionResetError
+        self._is_work_dispensable = True
+        try:
+            yield
+        finally:
+            self._is_work_dispensable = False
 
     def drop(self) -> None:
         self.forget()
@@ -60,6 +73,8 @@ class Connection(web.RequestHandler):
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self.forget()
+        if self._is_work_dispensable and self._answering:
+            self._answering.cancel()
         super().connection_lost(exc)
 
     def handle_error(

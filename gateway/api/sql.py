@@ -6,10 +6,12 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import cast
 
 import msgspec
 from aiohttp import HttpVersion11, web
 
+from gateway.api.connections import Connection
 from gateway.batch.formats import delimited_rows
 from gateway.config.settings import Settings
 from gateway.daemon.runner import Unavailable
@@ -37,6 +39,10 @@ class SqlRoutes:
         router.add_post("/v1/sql", self._answer)
 
     async def _answer(self, request: web.Request) -> web.StreamResponse:
+        with cast(Connection, request.protocol).only_while_awaited():
+            return await self._run(request)
+
+    async def _run(self, request: web.Request) -> web.StreamResponse:
         try:
             query = msgspec.json.decode(await request.read(), type=Query)
         except (ValueError, RecursionError) as error:

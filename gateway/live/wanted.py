@@ -75,8 +75,11 @@ def _key(site: Site, shape: Shape, parts: list[Scalar]) -> Key:
 def _compiled(site: Site, shape: Shape, where: str) -> str:
     stored = {name: kind for name, kind in shape.columns.items() if name != ROWID}
     with located("where"):
-        # It runs between decisions, and SQLite cannot be interrupted inside a function.
-        return compile_filter(where, stored, site.sandbox, refused=LARGE_VALUE_FUNCTIONS)
+        try:
+            # It runs between decisions, and SQLite cannot be interrupted inside a function.
+            return compile_filter(where, stored, site.sandbox, refused=LARGE_VALUE_FUNCTIONS)
+        except RecursionError:
+            raise ConfigError("it has too many terms in a row", "Group them with brackets.") from None
 
 
 def _stored(name: str, kind: Kind, value: Scalar) -> Any:

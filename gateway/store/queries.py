@@ -83,7 +83,10 @@ class _Run:
         seconds, self._deadline = self._limits.query_time / SECOND, self._now() + _SECONDS_TO_START
         self._catalog = catalog_of(await self._next(reader_uri(path), seconds, self._limits.query_memory))
         self._deadline = self._now() + seconds
-        text, outputs = await asyncio.to_thread(with_times, self._sql, self._catalog)
+        try:
+            text, outputs = await asyncio.to_thread(with_times, self._sql, self._catalog)
+        except RecursionError:
+            raise ConfigError("an expression has too many terms in a row", "Group them with brackets.") from None
         columns, self._kinds = described(await self._next(text, parameters, list(self._catalog)), outputs)
         return Result(columns, self._kinds, self._batches())
 

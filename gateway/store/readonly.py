@@ -42,6 +42,8 @@ class ReadOnly(sqlite3.Connection):
         super().__init__(*args, **kwargs)
         self._functions = set(_FUNCTIONS.split())
         self._refused_function = ""
+        # A procedure can store text that is not UTF-8, and a query is how to find it.
+        self.text_factory = lambda text: text.decode(errors="backslashreplace")
         self.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, LARGEST_VALUE)
         self.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
         self.create_function("now", 0, lambda: time.time_ns() // 1_000, deterministic=True)
@@ -79,7 +81,10 @@ class ReadOnly(sqlite3.Connection):
 
     def _check_program(self, sql: str, parameters: Any, tables: set[str]) -> None:
         """The authoriser would not do: it is not asked about the columns of a USING or NATURAL join."""
-        for _, operation, _, page, _, virtual_table, *_ in self.execute(f"EXPLAIN {sql}", parameters).fetchall():
+        program = self.execute(f"EXPLAIN {sql}", parameters)
+        if program.description[1][0] != "opcode":
+            raise sqlite3.OperationalError('near "QUERY": syntax error')  # only our EXPLAIN made it a statement
+        for _, operation, _, page, _, virtual_table, *_ in program.fetchall():
             if operation in _SEEKS and (table := self._tables_by_page.get(page, "")).lower() not in tables:
                 raise Forbidden(f"the gateway's own table `{table}`")
             if operation == "VOpen" and virtual_table not in self._table_functions:

@@ -4,6 +4,7 @@ import http.client
 import io
 import json
 from contextlib import AsyncExitStack, closing
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,7 @@ from gateway.config.settings import Limits
 from gateway.core.tables import BUILT_IN
 from gateway.store import queries
 from gateway.store.queries import Busy, Queries
+from hil.harness import wait_until
 from tests.access.support import ask, owner, raw
 
 UP = "WITH RECURSIVE up(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM up)"
@@ -53,6 +55,8 @@ def test_of_all_the_pragmas_and_virtual_tables_only_the_harmless_work(plant):
         ("; SELECT * FROM _meta", "refuses|own table"),
         ("WITH notes AS (SELECT * FROM _meta) SELECT * FROM notes", "own table"),
         ("SELECT 'x' IN _crashes", "own table"),
+        ("QUERY PLAN SELECT * FROM _meta", "syntax error"),
+        ("SELECT " + "+".join(["1"] * 900), "too many terms"),
         ("COMMIT", "only reading"),
         ("SELECT 1\0", "NUL"),
         ("SELECT medain(1)", "Did you mean `median`"),
@@ -71,6 +75,7 @@ def test_what_a_query_cannot_do(plant, query, reason):
 
 
 def test_what_a_query_can_still_do(plant):
+    assert plant.sql("SELECT 'a' || CAST(x'ff' AS TEXT)") == [("a\\xff",)]
     assert plant.sql("WITH mine AS (SELECT 1 UNION SELECT 2) SELECT count(*) FROM mine") == [(2,)]
     assert plant.sql("SELECT name FROM pragma_table_info('notes')") == [("name",), ("text",)]
     assert plant.sql("SELECT count(*) FROM sqlite_schema WHERE name = 'notes'") == [(1,)]
@@ -116,6 +121,19 @@ def test_csv_that_fails_midway_cannot_pass_for_a_whole_file(plant):
     with raw(plant, f"POST /v1/sql HTTP/1.0\r\n{head}\r\n\r\n{body}".encode()) as old, pytest.raises(ConnectionError):
         while old.recv(2**16):
             pass
+
+
+def test_a_query_ends_when_its_client_hangs_up(start):
+    gateway = start('limits.query_time = "10m"')
+    children = Path(f"/proc/{gateway.process.pid}/task/{gateway.process.pid}/children")
+    body = json.dumps(
+        {"sql": "WITH RECURSIVE ever(i) AS (SELECT 1 UNION ALL SELECT i FROM ever) SELECT max(i) FROM ever"}
+    )
+    head = f"Authorization: Bearer {owner(gateway)}\r\nHost: here\r\nContent-Length: {len(body)}"
+    with raw(gateway, f"POST /v1/sql HTTP/1.1\r\n{head}\r\n\r\n{body}".encode()):
+        wait_until(children.read_text, "the query's process")
+    wait_until(lambda: not children.read_text(), "it to end")
+    assert gateway.sql("SELECT 1") == [(1,)]
 
 
 def test_queries_wait_for_a_turn_in_bounded_numbers(plant, monkeypatch):

@@ -121,6 +121,7 @@ def test_a_subscription_that_a_mistake_was_to_replace_has_ended(shared, dial):
         ({"from": "t", "where": "n IN _meta"}, "where"),
         ({"from": "t", "where": "length(zeroblob(1e9))"}, "zeroblob() is not allowed"),
         ({"from": "t", "where": 'length("zeroblob"(1e9))'}, "zeroblob() is not allowed"),
+        ({"from": "t", "where": "n+" * 498 + "n>1"}, "too many terms"),
         ({"from": "t", "where": "1 OR " * 300 + "1"}, "length <= 1000"),
         ({"from": "t", "where": "'{' ->> 'x' = k"}, "malformed JSON"),
     ],

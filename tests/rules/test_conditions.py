@@ -100,6 +100,7 @@ def test_only_simple_sql_is_shown_as_conditions(compiled, sql, shown_as):
         "abs(n) IS NULL AND abs(abs(level - 1)) = 3",
         "time(local(ts, 'Europe/Berlin')) BETWEEN '13:00' AND '15:00' AND ts > '2024-05-08'",
         "CASE WHEN note LIKE 'e-%' THEN `order` IN (1, 2) ELSE 0 END AND _time - ts > INTERVAL '1' HOUR",
+        "+".join(["level"] * 98) + " < 0",
         "CAST(substr(note, 3) AS INTEGER) & 4 AND level < .5e1",
     ],
 )
@@ -128,6 +129,8 @@ def test_ordinary_sql_is_allowed(compiled, sql):
         ("abs()", "lacks an argument"),
         ("(" * 9 + "1" + ")" * 9, "8 deep"),
         (" + ".join(["n"] * 101), "words and signs"),
+        ("NOT " * 199 + "n", "syntax error|overflow|deep"),
+        ("- " * 199 + "n", "syntax error|overflow|deep"),
         ("n > ?", r"cannot use `\?`"),
         ("n >", "syntax error"),
         (" ", "syntax error"),
