@@ -35,7 +35,7 @@ def judge_clock(now: int, synchronised: bool | None, newest_arrival: int | None)
             return _TOPIC.warning(found, "It is synchronised now, so it was ahead then. Distrust those rows' times.")
         return _TOPIC.problem(found, _SET)
     if synchronised is False:
-        return _TOPIC.warning(f"it shows {shown}, but is not synchronised, so it will drift", _SYNCHRONISE)
+        return _TOPIC.warning(f"it shows {shown}, but is not synchronised and will drift", _SYNCHRONISE)
     known = "and is synchronised" if synchronised else "but the kernel does not say whether it is synchronised"
     return _TOPIC.ok(f"it shows {shown}, {known}")
 

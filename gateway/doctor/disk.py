@@ -104,9 +104,8 @@ def _to_make_room(why: str, settings: Settings) -> str:
     if "write-ahead log" in why:
         return "End the backup, the long query or the sqlite3 shell that reads the database."
     first = "Raise `disk.budget`" if "disk.budget" in why else "Free some space, lower `disk.reserve`"
-    return f"{first}, or shorten the streams' `keep`." + " Rows also stay until every drain has them." * bool(
-        settings.drains
-    )
+    drains = " Rows also stay until every drain has them." if settings.drains else ""
+    return f"{first}, or shorten the streams' `keep`.{drains}"
 
 
 def _check_sync(settings: Settings) -> Iterator[Finding]:

@@ -100,7 +100,8 @@ def _check_folder(topic: Topic, folder: Folder, said: Said, settings: Settings) 
     root = Path(os.path.normpath(folder._root))
     fault = _folder_fault(folder, root)
     if said.problem and not fault:
-        fault = said.problem, f"Check the owners of what is in {root}, and its disk."
+        fix = f"Check its disk, and that {advice.user_name()} owns what is in {root}."
+        fault = said.problem, "Let the gateway write there." if "Read-only" in said.problem else fix
     if not fault:
         yield topic.ok(f"{advice.user_name()} can write to {root}")
         return
@@ -126,7 +127,7 @@ def _folder_fault(folder: Folder, root: Path) -> tuple[str, str] | None:
     if advice.is_read_only(there):
         return f"{root} is on a read-only filesystem", "Mount it for writing."
     if not os.access(there, os.W_OK | os.X_OK):
-        fix = f"Run `sudo chown -R {me} {advice.quoted(root)}`." if there == root else f"Run {advice.to_make(root)}."
+        fix = f"Run `sudo chown {me} {advice.quoted(root)}`." if there == root else f"Run {advice.to_make(root)}."
         return f"{me} cannot write to {there}", fix
     try:
         if there == root:

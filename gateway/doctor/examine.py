@@ -21,7 +21,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
     """In a fixed order. Raises ConfigError before the first, or not at all."""
     Site(settings)  # with a fault in its SQL it would not start, however well all else is
     daemon = ask_daemon(settings)
-    stored = begin(partial(read_stored, settings))
+    stored = begin(partial(read_stored, settings, daemon.may_run))
     with located(file=str(settings.file)):
         checks = [
             *clock.checks(stored),

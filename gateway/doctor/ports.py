@@ -65,7 +65,7 @@ def _try_port(topic: Topic, host: str, port: int, settings: Settings, daemon: Da
         if fault == errno.EADDRINUSE:
             return _taken(topic, host, port, holder_of(address, port), settings, daemon)
     if None in faults.values():
-        return topic.ok(f"{shown} is free" if port else "any free port is taken at the start")
+        return topic.ok(f"{shown} is free" if port else "it is set to 0, so any free port will do")
     if errno.EACCES in faults.values() and port < _FIRST_OPEN_TO_ALL:
         allow = f"run `sudo sysctl net.ipv4.ip_unprivileged_port_start={port}` and keep that in /etc/sysctl.d"
         fix = f"{_to_move(section, f'{_FIRST_OPEN_TO_ALL} or above')}, or {allow}."

@@ -55,7 +55,7 @@ def _to_get_in(found: os.stat_result, settings: Settings) -> str:
     me, group = advice.user_name(), advice.group_name(found.st_gid)
     afresh = advice.restart(settings) if advice.is_packaged(settings) else "log in again and restart the gateway"
     if found.st_gid == 0 or found.st_mode & _GROUP_MAY_USE != _GROUP_MAY_USE:
-        return f'Give it GROUP="dialout", MODE="0660" by a rule in /etc/udev/rules.d, and have {me} in that group.'
+        return f'Give it GROUP="dialout", MODE="0660" by a rule in /etc/udev/rules.d, and add {me} to that group.'
     with suppress(KeyError):
         if me in grp.getgrgid(found.st_gid).gr_mem:
             return f"{me} is in the group {group}, but this process is not: {afresh}."

@@ -65,7 +65,9 @@ def _judge_device(topic: Topic, status: dict[str, Any], is_remote: bool) -> Find
     fix = f"Check the device's power and cable, and `baud` and `parity` under [{section}]."
     if is_remote:
         fix = f"Check the device's power and network, `{section}.url`, and the streams' `unit` and registers."
-    elif "there is no" in problem or "cannot open" in problem:
+    elif "there is no" in problem:
+        fix = "See to its port as above."
+    elif "cannot open" in problem:
         fix = "See to its port as above. If that is ok, stop any other program that has it, such as ModemManager."
     elif "units" in status:
         fix = fix.removesuffix(".") + ", and the streams' `unit` and registers."

@@ -24,7 +24,7 @@ class Stored(NamedTuple):
     fault: GatewayError | None = None
 
 
-def read_stored(settings: Settings) -> Stored:
+def read_stored(settings: Settings, may_run: bool) -> Stored:
     try:
         damage.refuse_if_noted(settings.data_dir)
         if not (size := damage.size_of(settings.database)):
@@ -35,6 +35,9 @@ def read_stored(settings: Settings) -> Stored:
         is_ours = os.geteuid() in (0, settings.database.stat().st_uid)
         if not (is_ours and os.access(settings.database, os.R_OK) and os.access(settings.data_dir, os.W_OK)):
             return Stored(live_bytes=size, wal_bytes=wal)
+        if not may_run:
+            # Opening the database would erase the evidence, which the next start needs too.
+            damage.refuse_if_log_is_lost(settings.data_dir)
         with inspecting(settings.database) as db:
             if not db:
                 return Stored()

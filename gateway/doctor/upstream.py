@@ -24,6 +24,9 @@ _FIXES = {
         "Check the login under [{0}], and what the server lets it do."
     ),
     r"HTTP 404": "Correct the path in `{0}.url`.",
+    r"timeout expired|no answer|cannot connect: (No such file|Connection refused)": (
+        "Check that the server is up and not overloaded, and that `{0}.url` leads to it."
+    ),
 }
 
 
