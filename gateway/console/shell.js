@@ -90,7 +90,7 @@ export function shell(root) {
     main,
     enter(...where) {
       [section, title] = where;
-      redraw();
+      redraw.now();
     },
   };
 }

@@ -88,5 +88,7 @@ export async function sql(text, { parameters, most = Infinity, signal } = {}) {
   return result;
 }
 
+export const quoted = (name) => `"${name.replaceAll('"', '""')}"`;
+
 export const asObjects = ({ columns, rows }) =>
   rows.map((row) => Object.fromEntries(columns.map((name, at) => [name, row[at]])));

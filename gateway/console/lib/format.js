@@ -41,6 +41,9 @@ export function time(value) {
   return isToday ? clock.format(date) : `${calendar.format(date)}, ${clock.format(date)}`;
 }
 
+/** The time of day if it is today, and else only the date. */
+export const briefTime = (value) => time(value).split(", ")[0];
+
 export const epochSeconds = (text) => Date.parse(text) / 1000;
 
 export function cell(value, type) {

@@ -20,7 +20,7 @@ export class Page {
   leave = () => this.#leaving.abort();
   onLeave = (work) => (this.signal.aborted ? work() : this.signal.addEventListener("abort", work));
 
-  /** It runs at once, but for calls that come soon after, which make one more run. */
+  /** It runs at once, but for calls that come soon after, which make one more run. Its `now` never waits. */
   paced(work, apartMs = LEAST_MS_BETWEEN_DRAWINGS) {
     let isResting = false;
     let isDue = false;
@@ -34,7 +34,7 @@ export class Page {
       }, apartMs);
       work();
     };
-    return run;
+    return Object.assign(run, { now: () => this.signal.aborted || work() });
   }
 
   /** Now, and at each of these events of `state`. Gives a way to ask for more. */
@@ -45,8 +45,13 @@ export class Page {
     return run;
   }
 
+  /** A paced `onChange` does not keep the user waiting for the first whole copy. */
   follow(wanted, onChange) {
-    const copy = new Copy(wanted, onChange);
+    let wasReady = false;
+    const copy = new Copy(wanted, (rows) => {
+      ((copy.isReady && !wasReady && onChange.now) || onChange)(rows);
+      wasReady = copy.isReady;
+    });
     this.onLeave(() => copy.close());
     return copy;
   }

@@ -43,7 +43,7 @@ function buttons({ name, live, candidate, previous }, reload) {
 function comparison(trial) {
   if (!trial.rows) return h("div.prose", h("p", `No events have come in ${duration(trial.seconds)}, so there is nothing to compare yet.`));
   const row = (title, key, show) => h("tr", h("td", title), ["old", "new"].map((side) => h("td.number", show(trial[`${side}_${key}`]))));
-  const rows = [row("Mean score", "mean", number), row("Events that alarm", "alarm_rate", percent), row("Microseconds an event", "microseconds", number)];
+  const rows = [row("Mean score", "mean", number), row("Events that alarm", "alarm_rate", percent), row("Time per event, µs", "microseconds", number)];
   return [
     table("Comparison", ["On the same events", [`Old: ${trial.old ?? "none"}`, "number"], [`New: ${trial.new}`, "number"]], rows),
     h(
@@ -52,7 +52,7 @@ function comparison(trial) {
         "p",
         `Over ${count(trial.rows, "event")} in ${duration(trial.seconds)}, with ${count(trial.errors, "error")}. `,
         trial.mean_difference != null && `The scores differ by ${number(trial.mean_difference)} on average. `,
-        trial.disagreement != null && `Only one of the two alarms on ${percent(trial.disagreement)} of events.`,
+        trial.disagreement != null && `They disagree about the alarm on ${percent(trial.disagreement)} of events.`,
       ),
       trial.fault && notice("warning", `Live, it would be taken back: ${trial.fault}`),
     ),
@@ -106,7 +106,7 @@ export function models(page) {
   });
   const load = loader(place, () => get("models"), (found) => {
     fetched = found;
-    redraw();
+    redraw.now();
   });
   load();
   page.onResume(load);

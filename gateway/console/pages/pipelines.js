@@ -65,8 +65,8 @@ function aboutPipeline(node, status) {
   return [
     facts([
       ["Rows", number(status.rows)],
-      ["A batch, median", milliseconds(status.p50_ms)],
-      ["A batch, p99", milliseconds(status.p99_ms)],
+      ["Batch time, median", milliseconds(status.p50_ms)],
+      ["Batch time, p99", milliseconds(status.p99_ms)],
       ...["alarms", "refused", "unscored", "late", "rejects"].map((name) => status[name] > 0 && [capital(name), number(status[name])]),
       model && ["Model", h("a", { href: href("models") }, model)],
     ]),
@@ -107,11 +107,11 @@ export function pipelines(page) {
   });
   const onChoose = (node) => {
     chosen = node;
-    redraw();
+    redraw.now();
   };
   const picture = graph(page, nodes, { box, isFlowing, onChoose });
   picture.choose(chosen);
-  const titles = ["Stream", "State", ["A second", "number wide"], ["Events", "number wide"], ["Rejects", "number wide"], ["Action", "number"]];
+  const titles = ["Stream", "State", ["Per second", "number wide"], ["Events", "number wide"], ["Rejects", "number wide"], ["Action", "number"]];
   fill(
     page.root,
     title,

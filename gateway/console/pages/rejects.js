@@ -4,7 +4,7 @@ import { bytes, capital, count, time } from "../lib/format.js";
 import { href } from "../lib/page.js";
 import { rejectsIn, state } from "../lib/state.js";
 import { action, toast } from "../parts/actions.js";
-import { empty, field, heading, loader, select } from "../parts/widgets.js";
+import { empty, field, heading, loader, select, withCode } from "../parts/widgets.js";
 
 const PAGE_SIZE = 25;
 
@@ -31,7 +31,7 @@ export function rejects(page) {
   function row(reject) {
     return h(
       "li.reject",
-      h("div.what", h("strong", capital(reject.reason)), h("small", [time(reject.time), reject.stream, reject.topic, bytes(reject.size)].filter(Boolean).join(" · "))),
+      h("div.what", h("strong", withCode(capital(reject.reason))), h("small", [time(reject.time), reject.stream, reject.topic, bytes(reject.size)].filter(Boolean).join(" · "))),
       action("Retry", { label: `Retry reject ${reject.seq}`, run: () => retry({ seqs: [reject.seq] }) }),
       h("pre", { tabindex: 0 }, reject.payload || "(no payload)"),
     );
@@ -46,7 +46,7 @@ export function rejects(page) {
     const text = "Each is decided as if it had just arrived, and may change tables and raise alarms. Those that fail again stay here.";
     const confirm = { title: `Retry all rejects${stream ? ` of ${stream}` : ""}?`, text, verb: "Retry all" };
     patch(all, action("Retry all", { confirm, unless: !found.length && "There is nothing to retry.", run: () => retry({ stream }) }));
-    redraw();
+    redraw.now();
   }
 
   const load = loader(place, () => get(`rejects${query({ stream, before, limit: PAGE_SIZE })}`), show);

@@ -98,9 +98,10 @@ export async function rule(page) {
     action("Preview", { role: "read", run: preview }),
     action("Apply", { kind: "primary", confirm, run: apply }),
   ];
+  const onkeydown = ({ key, target }) => void (key === "Enter" && target.matches("input") && buttons[0].click());
   const node = h(
     "form.card.form",
-    { oninput: changed, onchange: ({ target }) => target.matches("select, [type=radio]") && changed(), onsubmit: (event) => event.preventDefault() },
+    { onkeydown, oninput: changed, onchange: ({ target }) => target.matches("select, [type=radio]") && changed(), onsubmit: (event) => event.preventDefault() },
     existing?.problem && notice("warning", `It is not in effect: ${existing.problem}`),
     existing?.sends_commands && notice("warning", COMMANDS),
     form.node,

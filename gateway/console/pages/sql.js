@@ -1,6 +1,6 @@
-import { send, sql as query } from "../lib/api.js";
+import { quoted, send, sql as query } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
-import { count, milliseconds, number } from "../lib/format.js";
+import { count, isOwn, milliseconds, number } from "../lib/format.js";
 import { Page } from "../lib/page.js";
 import { state } from "../lib/state.js";
 import { action } from "../parts/actions.js";
@@ -11,8 +11,6 @@ const STORED = "edge-gateway.sql";
 const ROWS_READ = 5000;
 const ROWS_LISTED = 200;
 const LONGEST_CELL = 300;
-
-const quoted = (name) => `"${name.replaceAll('"', '""')}"`;
 
 /** Exactly as stored, unlike elsewhere. */
 function exactly(value) {
@@ -28,7 +26,13 @@ function catalog() {
   return Object.entries({ Streams: listed(streams, true), Pipelines: listed(pipelines, true), Tables: listed(tables), "Built in": builtIn });
 }
 
-const firstLook = ({ name, isLog }) => `SELECT * FROM ${quoted(name)}${isLog ? " ORDER BY _seq DESC" : ""} LIMIT ${ROWS_LISTED}`;
+/** The gateway's own columns would push the user's out of sight. */
+function firstLook({ name, columns, isLog }) {
+  const own = Object.keys(columns).filter((each) => !isOwn(each));
+  const time = isLog && !own.some((each) => columns[each] === "time") ? ["_time"] : [];
+  const list = own.length ? [...time, ...own.map(quoted)].join(", ") : "*";
+  return `SELECT ${list}\nFROM ${quoted(name)}\n${isLog ? "ORDER BY _seq DESC " : ""}LIMIT ${ROWS_LISTED}`;
+}
 
 async function download(text) {
   const response = await send("POST", "sql", { sql: text }, { accept: "text/csv" });
@@ -83,7 +87,7 @@ export function sql(page) {
       editor.oninput();
       start();
     };
-    const columns = Object.keys(thing.columns).filter((name) => !name.startsWith("_"));
+    const columns = Object.keys(thing.columns).filter((name) => !isOwn(name));
     return h("li", h("button.plain", { type: "button", onclick }, thing.name), h("small", columns.join(", ")));
   }
 

@@ -35,12 +35,14 @@ function isConfirmed({ title, text, verb }) {
 /**
  * `run` may give a sentence to show. `unless` is a reason why it cannot be pressed. Such a button can still be
  * reached, and tells its reason when pressed, since a keyboard or a finger cannot hover.
+ * `confirm` is a question to ask first, or a function that may give one.
  */
 export function action(text, { role = "operate", unless, confirm, run, kind, label }) {
   const reason = refusal(role) ?? (unless || null);
   async function onclick({ currentTarget: button }) {
     if (reason) return toast("info", reason);
-    if (button.hasAttribute("aria-busy") || (confirm && !(await isConfirmed(confirm)))) return;
+    const question = typeof confirm === "function" ? confirm() : confirm;
+    if (button.hasAttribute("aria-busy") || (question && !(await isConfirmed(question)))) return;
     button.setAttribute("aria-busy", "true");
     try {
       const outcome = await run();

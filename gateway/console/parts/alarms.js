@@ -45,12 +45,21 @@ export async function pastAlarms(where, parameters, most) {
   return asObjects(await sql(text, { parameters }));
 }
 
+/** The gateway acknowledges all of a key's alarms of one name, so an old one must not hide a new one unasked. */
+function questionBefore(alarm) {
+  const isUnseenTwin = (each) => each.name === alarm.name && each.key === alarm.key && !each.acknowledged_at;
+  if (!alarm.cleared_at || alarm.acknowledged_at || !openAlarms().some(isUnseenTwin)) return null;
+  const text = `It has been raised again since. Acknowledging covers every ${inFull(alarm)}, the open one too.`;
+  return { title: "Acknowledge the open alarm too?", text, verb: "Acknowledge all" };
+}
+
 function acknowledgement(alarm, onDone) {
   const text = alarm.acknowledged_at ? "Acknowledged" : "Acknowledge";
   return action(text, {
     kind: alarm.acknowledged_at ? "acknowledge done" : "acknowledge",
     label: `${text}: ${inFull(alarm)}`,
     unless: alarm.acknowledged_at && `It was acknowledged at ${time(alarm.acknowledged_at)}.`,
+    confirm: () => questionBefore(alarm),
     async run() {
       await post(path`alarms/${alarm.name}/ack`, alarm.key == null ? {} : { key: String(alarm.key) });
       onDone?.();

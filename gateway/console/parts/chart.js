@@ -46,7 +46,7 @@ function rule({ ctx, bbox }, lines, position) {
  * `lines` are thresholds, and `periods()` gives the times to shade. `labels` turn the x axis into bars' names.
  * Charts with the same `group` share a cursor, whose place `onCursor` is told.
  */
-export function chart(page, { name, height, series = 1, isTime = true, labels, lines = [], periods, span, group, onCursor }) {
+export function chart(page, { name, height, series = 1, isTime = true, isUtc, labels, lines = [], periods, span, group, onCursor }) {
   const node = h("div.chart", { role: "img", "aria-label": name });
   const axis = { stroke: () => colour("muted"), font: `11px ${FONT}`, ticks: { show: false } };
   const grid = { stroke: () => colour("grid"), width: 1 };
@@ -81,6 +81,7 @@ export function chart(page, { name, height, series = 1, isTime = true, labels, l
       width: 300,
       height,
       padding: [8, 14, 0, 0],
+      ...(isUtc && { tzDate: (seconds) => uPlot.tzDate(new Date(seconds * 1000), "Etc/UTC") }),
       legend: { show: false },
       cursor: { y: false, drag: { x: false, y: false }, sync: group && { key: group } },
       scales: { x: { time: isTime, range: rangeAcross }, y: { range: rangeOfValues } },

@@ -28,7 +28,7 @@ export function nodesOf(site) {
   return [...nodes.values()];
 }
 
-/** `box(node)` gives what is in a node, and `isFlowing(node)` whether rows leave it. Gives `redraw`. */
+/** `box(node)` gives what is in a node, and `isFlowing(node)` whether rows leave it. */
 export function graph(page, nodes, { box, isFlowing, onChoose }) {
   const arrows = h("svg.arrows", { "aria-hidden": "true" });
   const columns = [];
@@ -43,21 +43,32 @@ export function graph(page, nodes, { box, isFlowing, onChoose }) {
   }
   const area = h("div.graph", arrows, columns.map((column) => h("div.column", column.map((node) => node.element))));
 
-  function choose(chosen) {
+  let chosen;
+  function choose(wanted) {
+    chosen = wanted;
     for (const node of nodes) node.element.setAttribute("aria-pressed", node === chosen);
     onChoose(chosen);
+    drawArrows();
   }
 
   function arrow(from, to) {
     const [origin, a, b] = [area, from.element, to.element].map((each) => each.getBoundingClientRect());
     const isDown = getComputedStyle(area).flexDirection === "column";
-    const [x1, y1] = isDown ? [a.left + a.width / 2, a.bottom] : [a.right, a.top + a.height / 2];
-    const [x2, y2] = isDown ? [b.left + b.width / 2, b.top - 2] : [b.left - 2, b.top + b.height / 2];
+    // One that goes back, from a table to a pipeline that also writes it, runs beside the one that goes forth.
+    const way = to.depth > from.depth ? 1 : -1;
+    const aside = way > 0 ? 0 : 14;
+    const edge = (box, side, gap) => {
+      const [x, y] = [box.left + box.width / 2, box.top + box.height / 2];
+      return isDown ? [x + aside, y + side * (box.height / 2 + gap)] : [x + side * (box.width / 2 + gap), y + aside];
+    };
+    const [[x1, y1], [x2, y2]] = [edge(a, way, 0), edge(b, -way, 2)];
     const at = (x, y) => `${Math.round(x - origin.left)} ${Math.round(y - origin.top)}`;
     const [x, y] = [(x1 + x2) / 2, (y1 + y2) / 2];
     const bend = isDown ? `${at(x1, y)} ${at(x2, y)}` : `${at(x, y1)} ${at(x, y2)}`;
-    const d = `M${at(x1, y1)}C${bend} ${at(x2, y2)}${isDown ? "m-4-6 4 6 4-6" : "m-6-4 6 4-6 4"}`;
-    return h("path", { d, class: state.status && isFlowing(from) ? "flowing" : null });
+    const head = isDown ? [-4, -6, 4, 6, 4, -6] : [-6, -4, 6, 4, -6, 4];
+    const d = `M${at(x1, y1)}C${bend} ${at(x2, y2)}m${head.map((step) => step * way).join(" ")}`;
+    const kinds = [state.status && isFlowing(from) && "flowing", [from, to].includes(chosen) && "chosen"];
+    return h("path", { d, class: kinds.filter(Boolean).join(" ") });
   }
 
   const drawArrows = () => patch(arrows, nodes.map((node) => node.fed.map((from) => arrow(from, node))));

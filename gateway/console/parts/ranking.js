@@ -1,7 +1,7 @@
 // Machines in order: by score, or by whatever the user chooses.
 
 import { h, patch } from "../lib/dom.js";
-import { capital, count, duration, number, score, time, words } from "../lib/format.js";
+import { briefTime, capital, count, duration, number, score, time, words } from "../lib/format.js";
 import { label, logNamed, machineHref, machineId, measures } from "../lib/site.js";
 import { state } from "../lib/state.js";
 import { best, inOrder, steady } from "../lib/steady.js";
@@ -47,7 +47,7 @@ export function ranking(page, { from, column, isRising, most, extra, search = ()
       h("th.name", { scope: "row" }, h("a", { href: machineHref(from, keyOf(row)) }, label(keyOf(row)))),
       h("td", alarm ? badge(alarm.severity, alarmTitle(alarm)) : h("span.muted", "None")),
       values.map((name, at) => valueCell(row, name, at, alarm)),
-      h("td.number.muted", { class: values.length ? "wide" : null }, time(row._time)),
+      h("td.number.muted", { class: values.length ? "wide" : null }, (extra ? time : briefTime)(row._time)),
     );
   }
 

@@ -1,6 +1,6 @@
 // One machine's rows in one stream or pipeline: its history, then what comes, as charts and as a table.
 
-import { asObjects, get, path, query } from "../lib/api.js";
+import { asObjects, get, path, query, quoted, sql } from "../lib/api.js";
 import { fill, h, patch } from "../lib/dom.js";
 import { capital, epochSeconds, isOwn, number, score, time, words } from "../lib/format.js";
 import { thresholds } from "../lib/rules.js";
@@ -12,6 +12,8 @@ const ROWS_FETCHED = 600;
 const ROWS_KEPT = 1500;
 const ROWS_LISTED = 8;
 const MOST_CHARTS = 12;
+const MS_BETWEEN_FILLINGS = 2000;
+const MOST_EVENTS_SEARCHED = 250000;
 
 /** `machine` has `by`, `key`, `rules`, `periods()`, the `spans` of its readings in time, and perhaps `around`. */
 export function readings(page, name, machine, isListed) {
@@ -23,6 +25,9 @@ export function readings(page, name, machine, isListed) {
   const [note, grid, latest] = [h("div"), h("div.charts", { hidden: true }), h("div")];
   let rows = [];
   let isLoaded = false;
+  // No row is missing up to this `_seq`.
+  let wholeUntil = 0;
+  let copy;
 
   function figure(column) {
     const lines = thresholds(machine.rules.filter((rule) => rule.pipeline === name), column);
@@ -80,14 +85,35 @@ export function readings(page, name, machine, isListed) {
   const wanted = { key, by: by.join(","), columns: columns.join(",") || null, around, rows: ROWS_FETCHED };
   const load = loader(note, () => get(path`history/${name}` + query(wanted)), (history) => {
     isLoaded = true;
-    add(asObjects(history));
+    const found = asObjects(history);
+    wholeUntil = found.at(-1)?._seq ?? 0;
+    add(found);
+    redraw.now();
+    if (copy) fillGaps();
   });
+
+  // A subscription gives only the latest row, and a spike may lie between two of those.
+  const fillGaps = page.paced(async () => {
+    const [newest] = copy.rows.values();
+    if (!newest || newest._seq <= wholeUntil) return;
+    const list = ["_seq", "_time", ...columns].map(quoted).join(", ");
+    const tests = ["_seq > :after", "_seq <= :until", ...by.map((each, at) => `${quoted(each)} IS :key${at}`)];
+    const text = `SELECT ${list} FROM ${quoted(name)} WHERE ${tests.join(" AND ")} ORDER BY _seq DESC LIMIT ${ROWS_KEPT}`;
+    const keys = Object.fromEntries(by.map((each, at) => [`key${at}`, newest[each]]));
+    const parameters = { after: Math.max(wholeUntil, newest._seq - MOST_EVENTS_SEARCHED), until: newest._seq, ...keys };
+    wholeUntil = newest._seq;
+    // A gateway that is too busy for this still gives the latest rows.
+    await sql(text, { parameters, signal: page.signal }).then((found) => add(asObjects(found).reverse()), () => {});
+  }, MS_BETWEEN_FILLINGS);
+
   load();
   if (!around) {
     page.onResume(load);
-    const copy = page.follow({ from: name, by, key, columns: ["_seq", "_time", ...columns], every: "200ms" }, (more) => {
+    copy = page.follow({ from: name, by, key, columns: ["_seq", "_time", ...columns], every: "200ms" }, (more) => {
       if (copy.error) fill(note, empty("These charts are not live", copy.error));
-      else if (more.length) add(more);
+      if (!more.length) return;
+      add(more);
+      if (isLoaded) fillGaps();
     });
   }
   const title = h("h2.apart", capital(words(name)), h("small", log.from ? "pipeline" : "stream"));

@@ -44,8 +44,8 @@ export function resultChart(page, { columns, types, rows }) {
     const labels = isTime || numeric.includes(x) ? undefined : rows.map((row) => row[x]);
     const bars = { sorted: rows, names: [null], data: [rows.map((_, at) => at), rows.map((row) => row[y])] };
     const { sorted, names, data } = labels ? bars : linesOf(rows, x, y, Number(split.value), isTime ? epochSeconds : Number);
-    const onCursor = (at) => patch(pointed, sorted[at] && [h("small", cell(sorted[at][x], types[x])), h("b", number(sorted[at][y]))]);
-    const { node, show } = chart(drawing, { name: `Chart of ${columns[y]}`, height: 240, series: names.length, isTime, labels, onCursor });
+    const onCursor = (at) => patch(pointed, sorted[at] && [h("small", isTime ? sorted[at][x] : cell(sorted[at][x], types[x])), h("b", number(sorted[at][y]))]);
+    const { node, show } = chart(drawing, { name: `Chart of ${columns[y]}`, height: 240, series: names.length, isTime, isUtc: true, labels, onCursor });
     splitField.hidden = Boolean(labels) || !splits.length;
     fill(place, node, names.length > 1 && h("ul.legend", names.map((name) => h("li", cell(name)))));
     show(data);

@@ -37,7 +37,7 @@ export function why(alarm, rule) {
   loader(place, fetchIt, ({ row, inputs }) => {
     const types = pipelineNamed(pipeline).columns;
     const seen = columns.filter((name) => row && name in row).map((name) => `${words(name)} was ${cell(row[name], types[name])}`);
-    const known = inputs.filter((input) => input.value != null);
+    const known = inputs.filter((input) => input.value != null && (input.usual != null || !columns.includes(input.name)));
     fill(
       place,
       h(

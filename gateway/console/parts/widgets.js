@@ -22,9 +22,12 @@ export const unseen = (text) => h("span.unseen", text);
 export const field = (text, control) => h("label.field", h("span", text), control);
 export const facts = (pairs) => h("dl.facts", pairs.filter(Boolean).map(([k, v]) => h("div", h("dt", k), h("dd", v))));
 
+/** The gateway's messages put names in backticks. */
+export const withCode = (text) => text.split(/`([^`\n]+)`/).map((part, at) => (at % 2 ? h("code", part) : part));
+
 export function failed(error, again) {
   const retry = again && h("button", { type: "button", onclick: again }, "Try again");
-  return h("div.failed", { role: "alert" }, notice("critical", capital(error.message ?? error)), retry);
+  return h("div.failed", { role: "alert" }, notice("critical", withCode(capital(error.message ?? error))), retry);
 }
 
 export function heading(title, about, ...tools) {
