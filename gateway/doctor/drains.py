@@ -3,7 +3,7 @@
 import os
 import ssl
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,10 @@ from gateway.drains.orders import drain_orders
 from gateway.errors import ConfigError
 from gateway.s3 import endpoint_of
 from gateway.times import SECOND
+
+UNIT_OVERRIDES = Path(f"/etc/systemd/system/{advice.UNIT}.service.d")
+# As in the packaged unit.
+_OPEN_TO_THE_SERVICE = (Path("/media"), Path("/mnt"), Path("/srv"))
 
 
 def checks(settings: Settings, daemon: Daemon) -> Iterator[Check]:
@@ -102,16 +106,24 @@ def _check_folder(topic: Topic, folder: Folder, said: Said, settings: Settings) 
     if said.problem and not fault:
         fix = f"Check its disk, and that {advice.user_name()} owns what is in {root}."
         fault = said.problem, "Let the gateway write there." if "Read-only" in said.problem else fix
-    if not fault:
+    places = (settings.data_dir.resolve(), *_OPEN_TO_THE_SERVICE)
+    is_shut_out = advice.is_packaged(settings) and not any(map(root.resolve().is_relative_to, places))
+    let_out = (
+        f"The service can write only to data_dir, /media, /mnt and /srv. Run `sudo systemctl edit {advice.UNIT}`, add"
+        f" ReadWritePaths={advice.quoted(root)} under [Service], and restart it once that folder exists."
+    )
+    if fault:
+        yield topic.problem(fault[0], f"{fault[1]} {let_out}" if is_shut_out else fault[1])
+    elif is_shut_out and not said.success and not _is_unit_widened():
+        yield topic.warning(f"{advice.user_name()} can write to {root}, but the service's sandbox cannot", let_out)
+    else:
         yield topic.ok(f"{advice.user_name()} can write to {root}")
-        return
-    found, fix = fault
-    if advice.is_packaged(settings) and not root.resolve().is_relative_to(settings.data_dir.resolve()):
-        fix += (
-            f" The service can write only to data_dir, unless you run `sudo systemctl edit {advice.UNIT}`, add"
-            f" ReadWritePaths={advice.quoted(root)} under [Service], and restart it. That folder must exist."
-        )
-    yield topic.problem(found, fix)
+
+
+def _is_unit_widened() -> bool:
+    with suppress(OSError):
+        return any(b"ReadWritePaths" in file.read_bytes() for file in UNIT_OVERRIDES.glob("*.conf"))
+    return True
 
 
 def _folder_fault(folder: Folder, root: Path) -> tuple[str, str] | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gateway.doctor import advice, disk, examine
+from gateway.doctor import advice, disk, drains, examine
 from gateway.doctor.clock import judge_clock
 from gateway.doctor.disk import judge_filesystem, judge_sync, mount_of
 from gateway.times import DAY, parse_time
@@ -160,14 +160,20 @@ def test_permissions_are_those_of_the_current_user(open_folder):
 
 
 def test_on_the_packaged_site_a_folder_drain_must_be_let_out(tmp_path, monkeypatch):
-    drains = """
+    config = """
         drains.outside = { from = "s", url = "file://usb/lake" }
         drains.inside = { from = "s", url = "file://data/old/lake" }
     """
-    file = write_site(tmp_path, drains + STREAM)
+    file = write_site(tmp_path, config + STREAM)
     assert "systemctl" not in findings_of(file)["drain outside"].fix
     monkeypatch.setattr(advice, "PACKAGED_FOLDER", tmp_path)
+    monkeypatch.setattr(drains, "UNIT_OVERRIDES", tmp_path)
+    monkeypatch.setattr(drains, "_OPEN_TO_THE_SERVICE", ())
     found = findings_of(file)
     expect(found["drain outside"], "problem", "there is no folder", f"add ReadWritePaths={tmp_path}/usb/lake")
     assert "ReadWritePaths" not in found["drain inside"].fix
     assert "systemctl start edge-gateway" in found["gateway process"].fix
+    (tmp_path / "usb").mkdir()
+    expect(findings_of(file)["drain outside"], "warning", "sandbox cannot", "systemctl edit edge-gateway")
+    (tmp_path / "override.conf").write_text(f"[Service]\nReadWritePaths={tmp_path}/usb")
+    expect(findings_of(file)["drain outside"], "ok", "can write")
