@@ -11,12 +11,14 @@ TEST_PACKAGES := $(FIRMWARE_PACKAGES) chromium cmake git libfaketime libmodbus-d
   nats-server postgresql
 DISK_PACKAGES := e2fsprogs gcc libc6-dev mount util-linux
 MESH_PACKAGES := iproute2 nats-server nftables
+CONTAINER_PACKAGES := mmdebstrap qemu-user systemd-container
 
 # With no RIG, all are run.
-DISK_RIGS := $(filter power full-disk models mesh drains,$(or $(RIG),power))
-FIRMWARE_RIGS := $(filter firmware noise,$(or $(RIG),firmware))
-MESH_RIGS := $(filter mesh,$(or $(RIG),mesh))
+DISK_RIGS := $(filter power full-disk models mesh drains package,$(or $(RIG),power))
+FIRMWARE_RIGS := $(filter firmware noise package,$(or $(RIG),firmware))
+MESH_RIGS := $(filter mesh package,$(or $(RIG),mesh))
 DRAIN_RIGS := $(filter drains,$(or $(RIG),drains))
+PACKAGE_RIGS := $(filter package,$(or $(RIG),package))
 
 # Debian starts a NATS service, which no gateway uses. It is turned off only if it was installed here.
 # It would also make and start a PostgreSQL cluster, but for this file, which is there only during the installation.
@@ -36,7 +38,7 @@ define install_packages
 	esac
 endef
 
-.PHONY: demo deb test lint hil bench fuzz pins clean
+.PHONY: demo deb lintian test lint hil bench fuzz pins clean
 
 demo: .venv/.runtime
 	$(call install_packages,$(if $(findstring --peers,$(ARGS)),nats-server))
@@ -45,6 +47,11 @@ demo: .venv/.runtime
 # Into dist, for amd64 and arm64: make deb ARGS='--for ubuntu24.04 --arch arm64'
 deb: .venv/.dev
 	$(BIN)/python packaging/deb.py $(ARGS)
+
+# Some minutes for each package in dist.
+lintian:
+	$(call install_packages,lintian)
+	lintian --fail-on error dist/*.deb
 
 test: .venv/.dev
 	$(call install_packages,$(TEST_PACKAGES))
@@ -59,6 +66,7 @@ lint: .venv/.dev
 hil: .venv/.dev
 	$(call install_packages,$(if $(DISK_RIGS),$(DISK_PACKAGES)) $(if $(FIRMWARE_RIGS),$(FIRMWARE_PACKAGES)))
 	$(call install_packages,$(if $(MESH_RIGS),$(MESH_PACKAGES)) $(if $(DRAIN_RIGS),mosquitto postgresql))
+	$(call install_packages,$(if $(PACKAGE_RIGS),$(CONTAINER_PACKAGES)))
 	$(if $(DISK_RIGS),$(AS_ROOT)) $(BIN)/python -B -m hil $(RIG) $(ARGS)
 
 bench: .venv/.dev

@@ -19,6 +19,8 @@ from hil.firmware.flags import add_flags, read_flags
 from hil.mesh import rig as mesh
 from hil.mesh.faults import FAULTS
 from hil.noise import rig as noise
+from hil.package import rig as package
+from hil.package.trees import SUITES
 from hil.programs import find
 
 RIGS: dict[str, Callable[..., None]] = {
@@ -31,8 +33,9 @@ RIGS: dict[str, Callable[..., None]] = {
     "mesh": mesh.run,
     "drains": drains.run,
     "budget": budget.run,
+    "package": package.run,
 }
-_NEED_ROOT = {"power", "full-disk", "models", "mesh", "drains"}
+_NEED_ROOT = {"power", "full-disk", "models", "mesh", "drains", "package"}
 _LEFT_NAMESPACE = "HIL_LEFT_MOUNT_NAMESPACE"
 _LOG_LINES_SHOWN = 15
 
@@ -42,6 +45,7 @@ def main() -> int:
     parser.add_argument("rigs", nargs="*", metavar="RIG", help=f"{', '.join(RIGS)} (default: all)")
     parser.add_argument("--seed", type=int, default=1, help="for the events and the times of the faults (default: 1)")
     parser.add_argument("--qemu", action="store_true", help="for `noise`: emulate the board, which takes minutes")
+    parser.add_argument("--for", dest="system", choices=SUITES, default="debian12", help="for `package`: the system")
     add_flags(parser)
     _add_mesh_flags(parser)
     options = parser.parse_args()
@@ -50,6 +54,7 @@ def main() -> int:
     rigs = RIGS | {
         "firmware": partial(firmware.run, options=read_flags(parser, options)),
         "noise": partial(noise.run, in_qemu=options.qemu),
+        "package": partial(package.run, distribution=options.system),
         "mesh": partial(
             mesh.run, faults=list(FAULTS) if options.long else options.fault, sizes=options.gateways or mesh.SIZES
         ),

@@ -67,7 +67,7 @@ class Gateway:
     def log(self) -> str:
         return self.log_file.read_text()
 
-    def start(self) -> Self:
+    def start(self, seconds: float = 60) -> Self:
         with self.log_file.open("ab") as log:
             process = self.process = subprocess.Popen(
                 [*self.command, "run", "-c", self.file], env=self._environment(), stderr=log
@@ -82,7 +82,7 @@ class Gateway:
                 return None
             return contact["pid"] == process.pid and contact
 
-        contact = wait_until(announced, "the gateway to start", seconds=60)
+        contact = wait_until(announced, "the gateway to start", seconds)
         self.mqtt_port, self.http_port = contact["mqtt_port"] or 0, contact["http_port"]
         return self
 

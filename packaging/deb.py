@@ -1,4 +1,4 @@
-"""Builds the Debian package, for any of its systems on any machine that has dpkg-deb: nothing in it is compiled here."""
+"""Builds the Debian package, for any of its systems, on any machine that has dpkg-deb: it compiles nothing."""
 
 import argparse
 import gzip
@@ -33,7 +33,7 @@ _COPIED = {
     "prerm": "DEBIAN/prerm",
     "postrm": "DEBIAN/postrm",
 }
-_PROGRAMS = ("gateway", "postinst", "prerm", "postrm")
+_PROGRAMS = ("usr/bin/gateway", "DEBIAN/postinst", "DEBIAN/prerm", "DEBIAN/postrm")
 _COMPLETIONS = {
     "bash": "usr/share/bash-completion/completions/gateway",
     "fish": "usr/share/fish/vendor_completions.d/gateway.fish",
@@ -113,7 +113,7 @@ def _settle(root: Path) -> list[Path]:
     """Gives the files to install, with modes that do not depend on how they came here."""
     paths = sorted(path for path in root.rglob("*") if not path.is_symlink())
     for path in paths:
-        path.chmod(0o755 if path.is_dir() or path.name in _PROGRAMS else 0o644)
+        path.chmod(0o755 if path.is_dir() or str(path.relative_to(root)) in _PROGRAMS else 0o644)
     return [path for path in paths if path.is_file() and path.parent != root / "DEBIAN"]
 
 

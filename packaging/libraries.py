@@ -12,7 +12,13 @@ _PINS = Path(__file__).with_name("requirements.txt")
 _LEFT_OUT = (
     *("bin", ".lock", "*.dist-info/RECORD", "**/__pycache__", "**/tests"),
     *(f"**/*.{ending}" for ending in ("a", "c", "cc", "cpp", "h", "hpp", "pxd", "pxi", "pyi", "pyx")),
-    *("onnx/backend/test", "onnx/test", "onnxruntime/capi/libonnxruntime.so*", "onnxruntime/transformers"),
+    *(
+        "joblib/test",
+        "onnx/backend/test",
+        "onnx/test",
+        "onnxruntime/capi/libonnxruntime.so*",
+        "onnxruntime/transformers",
+    ),
     *("pyarrow/include", "pyarrow/src", "pyarrow/*flight*"),
 )
 

@@ -6,13 +6,14 @@ from importlib.metadata import PathDistribution
 from pathlib import Path
 
 _LICENCE_FILE = re.compile(r"(licen[cs]e|copying|notice|thirdpartynotices|[ea][dp]l-v)[^/]*(?<!\.py)", re.IGNORECASE)
+_NOT_IN_THEIR_WHEELS = Path(__file__).with_name("debian") / "other-licences.txt"
 _HEAD = """\
 edge-gateway
 Copyright 2026 the edge-gateway authors.
 
-It bundles the libraries below, unchanged but for the tests and headers that
-are left out, in /usr/lib/edge-gateway. Each keeps its own copyright and
-licence. Their texts, and those of the libraries inside them, are in
+It bundles the libraries below, unchanged but for the tests, headers and
+other unused parts that are left out, in /usr/lib/edge-gateway. Each keeps its
+own copyright and licence. The texts that their makers ship are in
 third-party-licences.txt.gz. Common ones, such as Apache-2.0 and LGPL-3, are
 also in /usr/share/common-licenses.
 
@@ -25,7 +26,8 @@ def summary(packages: Path) -> str:
 
 def texts(packages: Path) -> str:
     files = sorted(file for file in packages.rglob("*") if file.is_file() and _is_licence(file))
-    return "".join(f"==> {file.relative_to(packages)} <==\n\n{file.read_text(errors='replace')}\n\n" for file in files)
+    found = (f"==> {file.relative_to(packages)} <==\n\n{file.read_text(errors='replace')}\n\n" for file in files)
+    return "".join(found) + _NOT_IN_THEIR_WHEELS.read_text()
 
 
 def _is_licence(file: Path) -> bool:

@@ -28,12 +28,15 @@ def _commands(command: Any, name: str) -> Iterator[str]:
     if command.hidden:
         return
     context = typer.Context(command, info_name=name)
-    yield f'.SS "{_text(" ".join([name, *command.collect_usage_pieces(context)[1:]]))}"'
+    arguments = [each for each in command.params if each.param_type_name == "argument" and not each.hidden]
+    yield f'.SS "{_text(" ".join([name, *(each.human_readable_name for each in arguments)]))}"'
     yield "\n.PP\n".join(map(_text, inspect.cleandoc(command.help).split("\n\n")))
-    for parameter in command.params:
-        record = parameter.get_help_record(context)
-        if record and record[1] and parameter.opts[0] not in _COMMON:
-            yield f".TP\n\\fB{_text(record[0])}\\fR\n{_text(record[1])}"
+    for each in command.params:
+        if each.help and not each.hidden and each.opts[0] not in _COMMON:
+            term, meaning = (
+                (each.human_readable_name, each.help) if each in arguments else each.get_help_record(context)
+            )
+            yield f".TP\n\\fB{_text(term)}\\fR\n{_text(meaning)}"
 
 
 def _text(words: str) -> str:

@@ -10,7 +10,7 @@ USER = "edge-gateway"
 
 
 def become_service_user(data_dir: Path) -> None:
-    """For good, if root is at work on the package's data: files of root's there would keep the service from starting."""
+    """For good, if root is at work on the package's data: root's files there would keep the service from starting."""
     if os.geteuid() != 0 or data_dir != DATA_DIR:
         return
     try:

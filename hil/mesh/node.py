@@ -44,9 +44,9 @@ class Node(Gateway):
                     return int(file.parent.name)
         return None
 
-    def start(self) -> Self:
+    def start(self, seconds: float = 60) -> Self:
         with self.host.entered():
-            return super().start()
+            return super().start(seconds)
 
     def kill(self) -> None:
         """The signal goes to the daemon only. Its server must follow."""
