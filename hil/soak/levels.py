@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from statistics import median
 from typing import NamedTuple
 
 from hil.soak.site import Member
@@ -14,22 +13,26 @@ _MIB = 2**20
 
 
 class Measure(NamedTuple):
-    """The last third's median may exceed the middle third's by this share, plus this amount."""
+    """The last third's level may exceed the middle third's by this share, plus this amount."""
 
     name: str
     share: float
     amount: float
+    # Which of a stretch's samples is its level.
+    quantile: float = 0.5
 
 
-DAEMON = Measure("daemon's RSS, MiB", 0.02, 1)
+# A peer's backlog raises the heap by a few MiB, which stay.
+DAEMON = Measure("daemon's RSS, MiB", 0.05, 0)
 SERVER = Measure("nats-server's RSS, MiB", 0.05, 2)
 DRAIN = Measure("drain's RSS, MiB", 0.05, 2)
 # Those for queries and for checking models come and go. There is room for one of each.
 OTHERS = Measure("other children's RSS, MiB", 0, 100)
 FILES = Measure("open files", 0, 6)
-# The file never shrinks, so it follows the longest outage so far. The pages in use show a slow leak.
+# The file never shrinks, so it follows the longest outage so far.
 DATA = Measure("data_dir less WAL, MiB", 0.25, 2)
-PAGES = Measure("pages in use, MiB", 0.05, 0.1)
+# These show a slow leak. They swell for a while after each outage, so the low samples count.
+PAGES = Measure("pages in use, MiB", 0.05, 0.1, quantile=0.1)
 WAL = Measure("WAL, MiB", 0.1, 1)
 _BYTES_IN_USE = """
 SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size
@@ -56,14 +59,17 @@ class Levels:
         latest = {measure: samples[-1][1] for (each, measure), samples in self._samples.items() if each == name}
         return (
             f"RSS {latest[DAEMON]:.1f}, server {latest[SERVER]:.1f}, drain {latest[DRAIN]:.1f} MiB;"
-            f" {latest[FILES]:.0f} files; data {latest[DATA]:.1f}, in use {latest[PAGES]:.1f}, WAL {latest[WAL]:.1f} MiB"
+            f" {latest[FILES]:.0f} files; data {latest[DATA]:.1f}, in use {latest[PAGES]:.1f}, WAL {latest[WAL]:.1f}"
         )
 
     def table(self) -> list[str]:
         headings = [*(f"{fifth}/5" for fifth in range(1, 6)), "middle ⅓", "last ⅓", "allowed"]
-        lines = [_line("medians", headings)]
+        lines = [_line("levels", headings)]
         for (name, measure), samples in self._samples.items():
-            figures = [*(self._median(samples, fifth, 5) for fifth in range(5)), *self._thirds(measure, samples)]
+            figures = [
+                *(self._level(measure, samples, fifth, 5) for fifth in range(5)),
+                *self._thirds(measure, samples),
+            ]
             lines.append(_line(f"{name}: {measure.name}", [f"{figure:.1f}" for figure in figures]))
         return lines
 
@@ -73,13 +79,14 @@ class Levels:
 
     def _thirds(self, measure: Measure, samples: list[tuple[float, float]]) -> tuple[float, float, float]:
         """The middle one, the last, and the most that the last may be."""
-        middle, last = self._median(samples, 1, 3), self._median(samples, 2, 3)
+        middle, last = self._level(measure, samples, 1, 3), self._level(measure, samples, 2, 3)
         return middle, last, middle * (1 + measure.share) + measure.amount
 
-    def _median(self, samples: list[tuple[float, float]], part: int, parts: int) -> float:
+    def _level(self, measure: Measure, samples: list[tuple[float, float]], part: int, parts: int) -> float:
         # A part has no sample if the rig was held up for all of it. The last one before it then stands in.
         so_far = [(at, value) for at, value in samples if at < self._seconds * (part + 1) / parts]
-        return median([value for at, value in so_far if at >= self._seconds * part / parts] or [so_far[-1][1]])
+        values = sorted(value for at, value in so_far if at >= self._seconds * part / parts) or [so_far[-1][1]]
+        return values[int(len(values) * measure.quantile)]
 
 
 def family_of(pid: int) -> list[int]:

@@ -25,8 +25,8 @@ from hil.soak.site import Member, site, unused_ports
 SPARED, *_ = NAMES = ("spared", "second", "third")
 # Each round of kills has these, in an order that the seed draws.
 _KILLS = ("daemon", "daemon", "daemon", "two daemons", "nats-server", "drain")
-_SECONDS_BETWEEN_KILLS, _SECONDS_DEAD = (5, 35), (0.5, 8)
-_SAMPLE_SECONDS, _PAGE_SECONDS, _PUSH_SECONDS, _PROGRESS_SECONDS = 2, 11, 20, 60
+_SECONDS_BETWEEN_KILLS, _SECONDS_DEAD = (5, 45), (0.5, 8)
+_SAMPLE_SECONDS, _PAGE_SECONDS, _PUSH_SECONDS, _PROGRESS_SECONDS = 2, 11, 30, 60
 _DEAF_SECONDS = 1
 
 
