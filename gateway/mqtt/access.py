@@ -1,19 +1,17 @@
 """Who a client is, and which topics it may use."""
 
-import asyncio
 import hmac
 import secrets
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 from gateway.config.network import Mqtt, Permissions
+from gateway.mqtt.hasher import Hasher
 from gateway.mqtt.packets import Connect, ProtocolError, Reason
 from gateway.passwords import hash_password, verify_password
 from gateway.topics import is_level, matcher, overlap
 
 # The entry under [mqtt.users] for certificate holders that have none of their own.
 ANY_CERTIFICATE = "*"
-MOST_LOGINS_WAITING = 256
 _NOTHING = Permissions(publish=[], subscribe=[])
 
 
@@ -41,8 +39,7 @@ class Rights:
 
 class Access:
     def __init__(self, config: Mqtt) -> None:
-        self._hasher = ThreadPoolExecutor(1, thread_name_prefix="passwords")
-        self._waiting = 0
+        self._hasher = Hasher()
         # A password that has passed once is known by a quick keyed digest, so that a fleet can share a user.
         self._key = secrets.token_bytes(32)
         self._verified: dict[str, bytes] = {}
@@ -71,14 +68,14 @@ class Access:
         permissions = users.get(user) or users.get(ANY_CERTIFICATE) or (_NOTHING if users else Permissions())
         return Rights(user, permissions, by_password)
 
-    async def admit(self, connect: Connect, certified_name: str | None) -> Rights:
+    async def admit(self, connect: Connect, certified_name: str | None, address: str) -> Rights:
         users = self._config.users
         if certified_name:
             if users and certified_name not in users and ANY_CERTIFICATE not in users:
                 raise ProtocolError(Reason.NOT_AUTHORIZED, f"certificate {certified_name!r} is not in mqtt.users")
             return self.rights(certified_name)
         if connect.username and users:
-            if not await self._has_password(connect.username, connect.password or b""):
+            if not await self._has_password(connect.username, connect.password or b"", address):
                 raise ProtocolError(
                     Reason.BAD_USER_NAME_OR_PASSWORD, f"wrong user or password: {connect.username[:100]!r}"
                 )
@@ -89,9 +86,9 @@ class Access:
         return self.rights("")
 
     def close(self) -> None:
-        self._hasher.shutdown(wait=False, cancel_futures=True)
+        self._hasher.close()
 
-    async def _has_password(self, name: str, password: bytes) -> bool:
+    async def _has_password(self, name: str, password: bytes, address: str) -> bool:
         user = self._config.users.get(name) if name != ANY_CERTIFICATE else None
         # An unknown user takes as long to refuse as a known one.
         stored = user.password_hash.get_secret_value() if user and user.password_hash else self._decoy
@@ -106,12 +103,4 @@ class Access:
                 self._verified[name] = digest
             return is_known()
 
-        if is_known():
-            return True
-        if self._waiting >= MOST_LOGINS_WAITING:
-            raise ProtocolError(Reason.SERVER_BUSY, "too many logins are waiting")
-        self._waiting += 1
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._hasher, verify)
-        finally:
-            self._waiting -= 1
+        return is_known() or await self._hasher.check(verify, address)

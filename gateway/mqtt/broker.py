@@ -1,5 +1,6 @@
 """The broker proper. Clients' packets take effect in order, with a batch, and are answered after its commit."""
 
+import asyncio
 import logging
 import secrets
 import sqlite3
@@ -31,13 +32,18 @@ from gateway.mqtt.packets import (
 )
 from gateway.mqtt.protocol import TOPIC_ALIASES
 from gateway.mqtt.relay import Relay
-from gateway.mqtt.session import Session
+from gateway.mqtt.session import PACKET_ID_SIZE, Session
 from gateway.mqtt.sessions import Sessions
 from gateway.mqtt.subscriptions import Deliveries
+from gateway.mqtt.turns import Turns
 from gateway.mqtt.wire import Property
+from gateway.store.outbox import size_of
 from gateway.times import SECOND
 
 log = logging.getLogger(__name__)
+
+# What any filter takes, in retained topics tried.
+_WORK_PER_FILTER = 40
 
 COUNTERS = (
     "connections_refused",
@@ -65,6 +71,8 @@ class Broker:
         self.access = Access(config)
         self.inbox = Inbox(wake, self.counts)
         self._hold_back = HoldBack(wake, self.counts)
+        self._turns = Turns(wake)
+        self._sending_later: set[Session] | None = None
         self._age, self._wake, self._now = age, wake, age()
         self._sessions = Sessions(db, config, self.access, self.counts, self._now)
         self._subscriptions = self._sessions.subscriptions
@@ -78,7 +86,8 @@ class Broker:
     def collect(self, events: list[Event], now: Instant, tick: bool) -> None:
         self._now = now.age
         self._relay.begin(events, now.age)
-        for connection, entries in self._hold_back.sift(self.inbox.take(), now.has_room):
+        taken = self._hold_back.sift(self.inbox.take(), now.has_room)
+        for connection, entries in self._turns.arrange(taken, now.has_room):
             self._answering[connection] = None
             self._apply(connection, entries)
         self.inbox.is_full |= not now.has_room
@@ -95,7 +104,7 @@ class Broker:
             engine.save_age(self._now)
 
     def release(self, effects: Effects) -> None:
-        self._relay.committed()
+        self._relay.committed([each.session for each in self._turns.waiting if each.session])
         touched = self._sessions.committed(self._deliveries)
         # A client that is new must see its CONNACK or SUBACK first. Otherwise decisions are the more urgent.
         for session in touched:
@@ -122,11 +131,20 @@ class Broker:
         self.send(session)
 
     def send(self, session: Session) -> None:
+        if self._sending_later is not None:
+            self._sending_later.add(session)
+            return
         session.send(self._age())
         if (durable := session.durable) and (durable.has_unsaved_progress or durable.needs_refill):
             self._sessions.progressed.add(session)
             if durable.needs_refill:
                 self._wake()
+
+    def send_later(self) -> None:
+        """For one turn of the event loop, which a closed socket needs to let go of its buffers."""
+        if self._sending_later is None:
+            self._sending_later = set()
+            asyncio.get_running_loop().call_soon(self._send_now)
 
     def status(self) -> dict[str, Any]:
         sessions = self._sessions
@@ -137,6 +155,11 @@ class Broker:
             "queued": sum(session.outbox.waiting for session in sessions.by_name.values()),
         } | {name: self.counts[name] for name in COUNTERS}
 
+    def _send_now(self) -> None:
+        sessions, self._sending_later = self._sending_later, None
+        for session in sessions or ():
+            self.send(session)
+
     def _size_inbox(self) -> None:
         is_split = any(stream.is_split for stream in self._relay.router.streams)
         self.inbox.size_limit = SMALL_INBOX_BYTES if is_split else INBOX_BYTES
@@ -144,7 +167,7 @@ class Broker:
     def _apply(self, connection: Connection, entries: list[Entry]) -> None:
         events, routes, targets = self._relay.events, self._relay.router.cache, self._subscriptions.cache
         session, held = connection.session, connection.held
-        for entry in entries:
+        for entry in (rest := iter(entries)):
             if type(entry) is Publish and session:
                 message = entry.message
                 origins, may_publish = routes.get(message.topic), session.rights.may_publish
@@ -161,7 +184,10 @@ class Broker:
                         events.append((origin, message.payload))
                     held += (replies.PUBACK_HEAD, entry.packet_id)
                     continue
-            self._handle(connection, entry)
+            if type(entry) is not Subscribe:
+                self._handle(connection, entry)
+            elif session and not self._subscribe_all(connection, session, entry):
+                self._turns.put_off(connection, [entry, *rest])
             session = connection.session
 
     def _handle(self, connection: Connection, entry: Entry) -> None:
@@ -175,9 +201,6 @@ class Broker:
         elif isinstance(entry, Step):
             connection.held.append(session.step(entry, connection.version))
             self._sessions.changed.add(session)
-        elif isinstance(entry, Subscribe):
-            codes = [self._subscribe(connection, session, *wanted) for wanted in entry.filters]
-            connection.held.append(replies.suback(connection.version, entry.packet_id, codes))
         elif isinstance(entry, Unsubscribe):
             existed = [self._subscriptions.remove(session, topic_filter) for topic_filter in entry.filters]
             codes = [Reason.SUCCESS if each else Reason.NO_SUBSCRIPTION_EXISTED for each in existed]
@@ -200,6 +223,9 @@ class Broker:
             return
         if expiry and not (session and session.durable) and self._sessions.persistent >= config.max_sessions:
             connection.refuse(Reason.QUOTA_EXCEEDED, "mqtt.max_sessions persistent sessions exist")
+            return
+        if connect.will and not self._sessions.make_room(None, size_of([connect.will])):
+            connection.refuse(Reason.QUOTA_EXCEEDED, "sessions hold mqtt.max_total_queue_size, and its will is large")
             return
         if session and session.connection:
             self._leave(session.connection, Reason.SESSION_TAKEN_OVER)
@@ -267,6 +293,10 @@ class Broker:
             log.warning("%s may not publish: %s", connection, refusal)
         elif message.qos == 2 and packet_id in session.state.received:
             pass
+        elif message.qos == 2 and not self._sessions.make_room(session, PACKET_ID_SIZE):
+            reason = Reason.QUOTA_EXCEEDED
+            self.counts["publishes_refused"] += 1
+            log.warning("%s may not publish: too many of its messages at QoS 2 await PUBREL", connection)
         elif not relay.accept(message, session, can_refuse=message.qos > 0, address=address):
             reason = Reason.QUOTA_EXCEEDED
         elif message.qos == 2:
@@ -278,8 +308,20 @@ class Broker:
             kind = Kind.PUBACK if message.qos == 1 else Kind.PUBREC
             connection.held.append(replies.acknowledgement(connection.version, kind, packet_id, reason))
 
+    def _subscribe_all(self, connection: Connection, session: Session, subscribe: Subscribe) -> bool:
+        """False if some filters must wait for another batch."""
+        for topic_filter, wanted in subscribe.filters[len(subscribe.codes) :]:
+            if connection.was_dropped:
+                return True
+            work = _WORK_PER_FILTER + len(topic_filter) + self._relay.retained.work(topic_filter)
+            if not self._turns.allows(connection, work):
+                return False
+            subscribe.codes.append(self._subscribe(connection, session, topic_filter, wanted))
+        connection.held.append(replies.suback(connection.version, subscribe.packet_id, subscribe.codes))
+        return True
+
     def _subscribe(self, connection: Connection, session: Session, topic_filter: str, wanted: Subscription) -> int:
-        if refusal := self._relay.subscribe(session, topic_filter, wanted):
+        if refusal := self._relay.subscribe(session, topic_filter, wanted, self._sessions.make_room):
             self.counts["subscriptions_refused"] += 1
             log.warning("%s may not subscribe to %r: %s", connection, topic_filter[:200], refusal.name.lower())
             return refusal

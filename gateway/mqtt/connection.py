@@ -57,9 +57,11 @@ class Connection(asyncio.BufferedProtocol):
         "is_closing",
         "is_writable",
         "max_packet_size",
+        "put_off_size",
         "rights",
         "session",
         "version",
+        "was_dropped",
         "will",
         "will_delay",
         "window",
@@ -69,7 +71,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def __init__(self, listener: "Listener") -> None:
         self._listener, self._broker, self._inbox = listener, listener.broker, listener.broker.inbox
-        self._protocol = ServerProtocol(self._broker.config.max_packet_size)
+        self._protocol = ServerProtocol(self._broker.config.max_packet_size, waits_for_login=True)
         self._tls: Encryption | None = None
         self.session: Session | None = None
         self.will: Message | None = None
@@ -79,10 +81,10 @@ class Connection(asyncio.BufferedProtocol):
         self.held: list[bytes] = []
         # Replies that wait for the client to read. The transport would keep an object for each.
         self._unsent = bytearray()
-        self.is_writable = self.is_closing = self._is_blocked = False
+        self.is_writable = self.is_closing = self.was_dropped = self._is_blocked = False
         self._is_open = self._is_paused = self._is_held_back = self._is_admitted = self._closes_at_flush = False
         self._client_id = self._peer = ""
-        self._unread_bytes = 0
+        self._unread_bytes = self.put_off_size = 0
         # It is dropped at this time, unless it is heard from first. Hearing buys `_patience` seconds more.
         self._deadline: float | None = time.monotonic() + self._broker.config.connect_timeout / 1e6
         self._patience = 0.0
@@ -94,10 +96,15 @@ class Connection(asyncio.BufferedProtocol):
     def __str__(self) -> str:
         return f"client {self._client_id[:100]!r} at {self._peer}" if self._client_id else f"the client at {self._peer}"
 
+    @property
+    def buffered(self) -> int:
+        """The bytes that are held for it, apart from its session's."""
+        return self._protocol.size + self.put_off_size + len(self._unsent) + self._transport.get_write_buffer_size()
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._peer = (transport.get_extra_info("peername") or ("an unknown address",))[0]
-        if self._listener.admits(self):
+        if self._listener.admits(self, self._peer):
             self._tls = Encryption(self._listener.tls) if self._listener.tls else None
             self._task = asyncio.create_task(self._greet())
         else:
@@ -113,18 +120,9 @@ class Connection(asyncio.BufferedProtocol):
         if tls:
             data = tls.decrypt(data)
             self._transmit(b"")
-        entries = cast("list[Entry]", self._protocol.receive(data))
         self._unread_bytes += nbytes
-        if error := self._protocol.error:
-            self.is_closing = True
-            entries.append(Left(error.reason))
-            counter = "packets_too_large" if error.reason == Reason.PACKET_TOO_LARGE else "protocol_errors"
-            self._broker.counts[counter] += 1
-            if self._protocol.is_connected:
-                log.warning("%s broke the protocol: %s", self, error)
-        elif tls and tls.ending:
-            self.is_closing = True
-            entries.append(Left())
+        entries = self._read(data)
+        self._listener.note_buffered(nbytes)
         if not entries:
             return
         self._was_heard, self._has_pinged, size, self._unread_bytes = True, False, self._unread_bytes, 0
@@ -136,7 +134,9 @@ class Connection(asyncio.BufferedProtocol):
             self._inbox.put(self, entries, size)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._listener.connections.discard(self)
+        self._listener.forget(self)
+        self._protocol.close()
+        self._unsent.clear()
         self.is_closing, self.is_writable = True, False
         if self._is_admitted:
             self._inbox.put(self, [Left()])
@@ -179,8 +179,11 @@ class Connection(asyncio.BufferedProtocol):
             self.is_writable = False
         elif not self._is_blocked:
             self._transmit(data)
+            if self._is_blocked:
+                self._listener.note_buffered(len(data))
         elif len(self._unsent) < UNREAD_REPLIES_BYTES:
             self._unsent += data
+            self._listener.note_buffered(len(data))
         elif not self.is_closing:
             self.is_closing = True
             self._broker.counts["slow_subscribers"] += 1
@@ -209,12 +212,25 @@ class Connection(asyncio.BufferedProtocol):
             self.write(replies.connack(self._protocol.version, reason))
         self._close()
 
+    def give_way(self) -> None:
+        """It has not logged in, and another wants its place."""
+        if not self._transport.is_closing():
+            self.refuse(Reason.SERVER_BUSY, "mqtt.max_connections is reached, and it has not logged in")
+        self._abort()
+
+    def shed(self) -> None:
+        if not self._transport.is_closing():
+            counter = "slow_subscribers" if self._is_blocked else "packets_too_large"
+            self._broker.counts[counter if self._is_admitted else "connections_refused"] += 1
+            self.drop(Reason.QUOTA_EXCEEDED, "buffers are over mqtt.max_total_queue_size, and it has the largest")
+        self._abort()
+
     def drop(self, reason: Reason, why: str = "") -> None:
         if why:
             log.warning("%s is disconnected: %s", self, why)
         if self._is_open:
             self.write(replies.disconnect(self.version, reason))
-        self.is_closing, self.is_writable = True, False
+        self.is_closing, self.is_writable, self.was_dropped = True, False, True
         if self._is_blocked:
             self._transport.abort()
         else:
@@ -237,6 +253,29 @@ class Connection(asyncio.BufferedProtocol):
             self.drop(Reason.KEEP_ALIVE_TIMEOUT, "it went silent")
         else:
             self.refuse(Reason.SERVER_BUSY, "it did not log in within mqtt.connect_timeout")
+
+    def _read(self, data: bytes) -> list[Entry]:
+        protocol = self._protocol
+        entries = cast("list[Entry]", protocol.receive(data))
+        if error := protocol.error:
+            self.is_closing = True
+            entries.append(Left(error.reason))
+            counter = "packets_too_large" if error.reason == Reason.PACKET_TOO_LARGE else "protocol_errors"
+            self._broker.counts[counter] += 1
+            if protocol.is_connected:
+                log.warning("%s broke the protocol: %s", self, error)
+        # What follows a CONNECT is still to be read.
+        elif self._tls and self._tls.ending and not (protocol.waits_for_login and protocol.is_connected):
+            self.is_closing = True
+            entries.append(Left())
+        return entries
+
+    def _abort(self) -> None:
+        self._listener.forget(self)
+        self._protocol.close()
+        self._transport.abort()
+        if self._task:
+            self._task.cancel()
 
     def _transmit(self, data: bytes | bytearray) -> None:
         if tls := self._tls:
@@ -276,7 +315,7 @@ class Connection(asyncio.BufferedProtocol):
             if not isinstance(connect, Connect):
                 raise self._protocol.error or ProtocolError(Reason.NOT_AUTHORIZED, str(tls and tls.ending))
             self._client_id = connect.client_id
-            self.rights = await self._broker.access.admit(connect, tls.common_name if tls else None)
+            self.rights = await self._broker.access.admit(connect, tls.common_name if tls else None, self._peer)
         except ProtocolError as error:
             self.refuse(error.reason, str(error))
             return
@@ -284,6 +323,8 @@ class Connection(asyncio.BufferedProtocol):
         self.window = min(connect.receive_maximum, self._broker.config.max_inflight)
         self.max_packet_size, self._patience = connect.max_packet_size, 1.5 * connect.keep_alive
         self._is_admitted, self._task = True, None
+        self._listener.strangers.discard(self)
+        self._protocol.waits_for_login = False
         self.resume()
-        self._inbox.put(self, self._early)
+        self._inbox.put(self, self._early + self._read(b""))
         self._early = []

@@ -6,11 +6,13 @@ import time
 from gateway.core.site import Site
 from gateway.mqtt.broker import Broker
 from gateway.mqtt.connection import Connection
+from gateway.mqtt.crowd import Crowd
 from gateway.mqtt.packets import Reason
 from gateway.tls import server_context
 
 _SECONDS_BETWEEN_CHECKS = 0.5
 _BACKLOG = 1_024
+_BYTES_BETWEEN_WEIGHINGS = 8 * 2**20
 
 
 class Listener:
@@ -18,7 +20,10 @@ class Listener:
         self.broker = broker
         self.tls = server_context(broker.config.tls) if broker.config.tls else None
         self.connections: set[Connection] = set()
+        # Those that have not logged in.
+        self.strangers: Crowd[Connection] = Crowd()
         self._has_skipped = False
+        self._unweighed = 0
 
     async def start(self) -> int:
         """Gives the port."""
@@ -27,10 +32,24 @@ class Listener:
         self._check(time.monotonic())
         return int(self._server.sockets[0].getsockname()[1])
 
-    def admits(self, connection: Connection) -> bool:
-        if has_room := len(self.connections) < self.broker.config.max_connections:
-            self.connections.add(connection)
-        return has_room
+    def admits(self, connection: Connection, address: str) -> bool:
+        if len(self.connections) >= self.broker.config.max_connections:
+            if not self.strangers:
+                return False
+            next(iter(self.strangers.longest_line())).give_way()
+        self.connections.add(connection)
+        self.strangers.add(connection, address)
+        return True
+
+    def forget(self, connection: Connection) -> None:
+        self.connections.discard(connection)
+        self.strangers.discard(connection)
+
+    def note_buffered(self, size: int) -> None:
+        """Each connection's buffers have a limit, but thousands of them together need one too."""
+        self._unweighed += size
+        if self._unweighed > _BYTES_BETWEEN_WEIGHINGS:
+            self._weigh()
 
     def reconfigure(self, site: Site) -> None:
         self.broker.reconfigure(site)
@@ -47,6 +66,16 @@ class Listener:
         for _ in range(50):
             if self.connections:
                 await asyncio.sleep(0.01)
+
+    def _weigh(self) -> None:
+        config, self._unweighed = self.broker.config, 0
+        sizes = {connection: connection.buffered for connection in self.connections}
+        excess = sum(sizes.values()) - max(config.max_total_queue_size, 2 * config.max_packet_size)
+        for connection in sorted(sizes, key=sizes.__getitem__, reverse=True) if excess > 0 else ():
+            if excess > 0:
+                excess -= sizes[connection]
+                connection.shed()
+                self.broker.send_later()
 
     def _check(self, due: float) -> None:
         now = time.monotonic()

@@ -96,6 +96,8 @@ class Subscription(Struct, array_like=True):
 class Subscribe(Struct):
     packet_id: int
     filters: list[tuple[str, Subscription]]
+    # The answers to those that have been seen to.
+    codes: list[int] = []
 
 
 class Unsubscribe(Struct):

@@ -33,6 +33,9 @@ TOPIC_ALIASES = 64
 LONGEST_ALIASED_TOPIC = 1_024
 # Until a client has been let in, it can make us hold no more than this.
 LARGEST_CONNECT = 64 * 1024
+LONGEST_CLIENT_ID = 512
+# A packet is read in one go, while all other clients wait.
+MOST_FILTERS = 4_096
 
 _PUBACK_RUN = re.compile(rb"(?>(?:\x40\x02(?!\0\0)..)+)", re.DOTALL)
 _MESSAGE_PROPERTIES = {*FORWARDED, Property.MESSAGE_EXPIRY}
@@ -57,7 +60,9 @@ _valid_topics: set[bytes] = set()
 class ServerProtocol:
     """After a violation it gives no more packets, and `error` says why. The packets before it stand."""
 
-    def __init__(self, max_packet_size: int) -> None:
+    def __init__(self, max_packet_size: int, waits_for_login: bool = False) -> None:
+        # While it is set, what follows CONNECT stays as bytes, which take far less memory than packets.
+        self.waits_for_login = waits_for_login
         self.version = 0
         self.error: ProtocolError | None = None
         self._max_packet_size = max_packet_size
@@ -65,7 +70,16 @@ class ServerProtocol:
         self._pending = bytearray()
         self._needed = 0
         self._aliases: dict[int, bytes] = {}
+        self._aliases_size = 0
         self.is_connected = self._is_over = False
+
+    @property
+    def size(self) -> int:
+        """Of what it holds for the client."""
+        return len(self._pending) + self._aliases_size
+
+    def close(self) -> None:
+        self._pending, self._aliases, self._aliases_size, self._is_over = bytearray(), {}, 0, True
 
     def receive(self, data: bytes) -> list[Packet]:
         packets: list[Packet] = []
@@ -128,6 +142,8 @@ class ServerProtocol:
             packets.append(self._read(first, Reader(data[body:end])))
             if self._is_over:
                 break
+            if self.waits_for_login:
+                return end
             at, connected, extra = end, True, self.version == V5
         return at
 
@@ -198,6 +214,8 @@ class ServerProtocol:
         connect.password = body.binary() if has_password else None
         if version == V311 and not connect.client_id and not clean:
             raise ProtocolError(Reason.CLIENT_IDENTIFIER_NOT_VALID, "a persistent session needs a client id")
+        if len(connect.client_id.encode()) > LONGEST_CLIENT_ID:
+            raise ProtocolError(Reason.CLIENT_IDENTIFIER_NOT_VALID, f"its client id is over {LONGEST_CLIENT_ID} bytes")
         body.end()
         self.is_connected, self._size_limit = True, self._max_packet_size
         return connect
@@ -216,6 +234,8 @@ class ServerProtocol:
                 raise ProtocolError(Reason.TOPIC_ALIAS_INVALID, detail)
             if not topic and alias not in self._aliases:
                 raise ProtocolError(Reason.PROTOCOL_ERROR, f"topic alias {alias} was never set")
+            if topic:
+                self._aliases_size += len(topic) - len(self._aliases.get(alias, b""))
             topic = self._aliases[alias] = topic or self._aliases[alias]
         message = _message(_checked_topic(topic), body.rest(), qos, bool(flags & 1), properties, forwarded)
         return Publish(message, packet_id)
@@ -230,6 +250,7 @@ class ServerProtocol:
                 raise malformed("SUBSCRIBE has wrong options")
             subscription = Subscription(options & 3, bool(options & 4), bool(options & 8), options >> 4, identifier)
             subscribe.filters.append((topic_filter, subscription))
+            _check_count(len(subscribe.filters))
         return subscribe
 
     def _unsubscribe(self, body: Reader) -> Unsubscribe:
@@ -237,6 +258,7 @@ class ServerProtocol:
         self._properties(body, set())
         while body.has_more or not unsubscribe.filters:
             unsubscribe.filters.append(_checked_filter(body.text()))
+            _check_count(len(unsubscribe.filters))
         return unsubscribe
 
 
@@ -262,6 +284,11 @@ def _checked_filter(topic_filter: str) -> str:
     if not is_filter(topic_filter):
         raise ProtocolError(Reason.TOPIC_FILTER_INVALID, f"{topic_filter[:100]!r} is not a topic filter")
     return topic_filter
+
+
+def _check_count(filters: int) -> None:
+    if filters > MOST_FILTERS:
+        raise ProtocolError(Reason.PACKET_TOO_LARGE, f"a packet has over {MOST_FILTERS:,} filters")
 
 
 def _message(

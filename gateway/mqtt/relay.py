@@ -3,6 +3,7 @@
 import logging
 import sqlite3
 from collections import Counter, defaultdict
+from collections.abc import Callable
 
 import msgspec
 
@@ -13,7 +14,7 @@ from gateway.mqtt.access import Rights
 from gateway.mqtt.packets import Reason, Subscription
 from gateway.mqtt.responses import Responses, ReturnAddress, return_address
 from gateway.mqtt.retained import Retained
-from gateway.mqtt.session import Session
+from gateway.mqtt.session import Session, filter_size
 from gateway.mqtt.subscriptions import Deliveries, Subscriptions, Target
 from gateway.store.outbox import size_of
 from gateway.times import SECOND
@@ -81,7 +82,9 @@ class Relay:
         self._subscriptions.route([message], self._relayed, sender)
         return True
 
-    def subscribe(self, session: Session, topic_filter: str, wanted: Subscription) -> Reason | None:
+    def subscribe(
+        self, session: Session, topic_filter: str, wanted: Subscription, make_room: Callable[[Session, int], bool]
+    ) -> Reason | None:
         """Gives the reason if it is refused."""
         is_new = topic_filter not in session.state.subscriptions
         if topic_filter.startswith("$share/"):
@@ -91,6 +94,8 @@ class Relay:
         if not session.rights.may_subscribe(topic_filter):
             return Reason.NOT_AUTHORIZED
         if is_new and len(session.state.subscriptions) >= self._config.max_subscriptions:
+            return Reason.QUOTA_EXCEEDED
+        if is_new and not make_room(session, filter_size(topic_filter)):
             return Reason.QUOTA_EXCEEDED
         if wanted.retain_handling == 0 or (wanted.retain_handling == 1 and is_new):
             # One small packet can ask for all that is retained a thousand times over.
@@ -113,11 +118,13 @@ class Relay:
         self.retained.write(db)
         return deliveries
 
-    def committed(self) -> None:
+    def committed(self, subscribing: list[Session]) -> None:
+        """`subscribing` are those whose packets go on in a later batch."""
         self.retained.committed()
         self.responses.committed()
         self.events, self._relayed, self._retained_before_decisions = [], defaultdict(list), []
-        self._replayed_size.clear()
+        if self._replayed_size:
+            self._replayed_size = Counter({session: self._replayed_size[session] for session in subscribing})
 
     def _replay(self, session: Session, topic_filter: str, wanted: Subscription) -> None:
         target, may_receive = Target.of(session, [wanted]), session.rights.may_receive

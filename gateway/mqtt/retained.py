@@ -10,6 +10,15 @@ from gateway.core.log import Message
 from gateway.store.outbox import size_of
 from gateway.topics import is_topic, matcher
 
+# For each character of a filter.
+_WORK_TO_COMPILE = 20
+
+
+def _span(topic_filter: str) -> tuple[bytes, bytes]:
+    """Only topics that begin as the filter does are tried. No UTF-8 holds the byte 255."""
+    stem = re.split(r"/?[+#]", topic_filter, maxsplit=1)[0].encode()
+    return stem, stem + b"\xff"
+
 
 class Retained:
     def __init__(self, db: sqlite3.Connection, size_limit: int) -> None:
@@ -37,13 +46,17 @@ class Retained:
 
     def matching(self, topic_filter: str, age: int) -> list[Message]:
         topics = [topic_filter.encode()]
-        if not is_topic(topic_filter):
-            # Only topics that begin as the filter does are tried. No UTF-8 holds the byte 255.
-            stem = re.split(r"/?[+#]", topic_filter, maxsplit=1)[0].encode()
-            if topics := list(self.messages.irange(stem, stem + b"\xff")):
-                topics = list(filter(matcher([topic_filter]), topics))
+        if not is_topic(topic_filter) and (topics := list(self.messages.irange(*_span(topic_filter)))):
+            topics = list(filter(matcher([topic_filter]), topics))
         found = [self.messages[topic] for topic in topics if topic in self.messages]
         return [message for message in found if message.expires is None or message.expires > age]
+
+    def work(self, topic_filter: str) -> int:
+        """About what `matching` would take, in topics tried."""
+        if is_topic(topic_filter):
+            return 0
+        first, end = map(self.messages.bisect_left, _span(topic_filter))
+        return end - first + _WORK_TO_COMPILE * len(topic_filter) if end > first else 0
 
     def drop_expired(self, age: int) -> None:
         for message in [each for each in self.messages.values() if each.expires is not None and each.expires <= age]:

@@ -11,7 +11,7 @@ from gateway.core.log import Message
 from gateway.mqtt import replies
 from gateway.mqtt.access import Rights
 from gateway.mqtt.packets import NEVER, PACKET_IDS, Kind, Reason, Step, Subscription
-from gateway.store.outbox import DurableOutbox, Outbox
+from gateway.store.outbox import DurableOutbox, Outbox, size_of
 
 if TYPE_CHECKING:
     from gateway.mqtt.connection import Connection
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 _MESSAGES_PER_WRITE = 512
 # What is written is a copy, which no queue's limit counts.
 _BYTES_PER_WRITE = 256 * 1024
+# About the memory of a number in a set, and of a level in the tree of filters.
+PACKET_ID_SIZE, _LEVEL_SIZE = 100, 400
 
 
 class SessionState(msgspec.Struct):
@@ -45,6 +47,10 @@ def session_name(user: str, client_id: str) -> str:
     return msgspec.json.encode([user, client_id]).decode()
 
 
+def filter_size(topic_filter: str) -> int:
+    return 2 * len(topic_filter.encode()) + _LEVEL_SIZE * (topic_filter.count("/") + 1)
+
+
 class Session:
     """A message's packet id follows from its position in the outbox, so it is the same after a restart."""
 
@@ -59,6 +65,13 @@ class Session:
         self.has_ended = False
         # Retained messages come all at once, so the queue may pass its limit by this much.
         self.largest_replay = 0
+        self.filters_size = sum(map(filter_size, state.subscriptions))
+
+    @property
+    def size(self) -> int:
+        """About the memory of what the client has asked us to remember."""
+        will = self.connection.will if self.connection else self.state.will
+        return self.filters_size + PACKET_ID_SIZE * len(self.state.received) + (size_of([will]) if will else 0)
 
     def load(self, db: sqlite3.Connection) -> None:
         assert self.durable

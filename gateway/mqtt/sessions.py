@@ -16,6 +16,9 @@ from gateway.times import SECOND
 
 log = logging.getLogger(__name__)
 
+# Of memory for filters, wills and packet ids, however low the limit on queues is.
+_LEAST_TOTAL, _LEAST_SHARE = 16 * 2**20, 4_096
+
 
 class Sessions:
     def __init__(self, db: sqlite3.Connection, config: Mqtt, access: Access, counts: Counter[str], age: int) -> None:
@@ -29,6 +32,9 @@ class Sessions:
         self._ended: list[str] = []
         self._writing: set[Session] = set()
         self._dropped: dict[Session, int] = {}
+        # No less than the sum of their sizes. It is added up afresh only when it seems too large, once a tick.
+        self._size = self._size_limit = max(config.max_total_queue_size, _LEAST_TOTAL)
+        self._may_add_up = True
         for (blob,) in db.execute("SELECT state FROM _mqtt_sessions").fetchall():
             state = msgspec.msgpack.decode(blob, type=SessionState)
             state.expiry = min(state.expiry, config.session_expiry // SECOND)
@@ -45,6 +51,16 @@ class Sessions:
 
     def begin(self, rights: Rights, client_id: str, expiry: int) -> Session:
         return self._add(SessionState(rights.user, client_id, expiry), rights)
+
+    def make_room(self, session: Session | None, growth: int) -> bool:
+        """For a filter, a will or a packet id. Over the total, only sessions below an equal share may grow."""
+        config, limit = self._config, self._size_limit
+        if self._size + growth > limit and self._may_add_up:
+            self._size, self._may_add_up = sum(each.size for each in self.by_name.values()), False
+        share = max(limit // (config.max_connections + config.max_sessions), _LEAST_SHARE)
+        if fits := self._size + growth <= limit or (session.size if session else 0) + growth <= share:
+            self._size += growth
+        return fits
 
     def end(self, session: Session) -> None:
         for topic_filter in list(session.state.subscriptions):
@@ -98,6 +114,7 @@ class Sessions:
         return touched
 
     def enforce_total_sizes(self) -> None:
+        self._may_add_up = True
         self._share_memory()
         self._share_disk()
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gateway.core.log import Message
 from gateway.mqtt.packets import Subscription
-from gateway.mqtt.session import Session
+from gateway.mqtt.session import Session, filter_size
 from gateway.mqtt.wire import Property, encode_property
 from gateway.topics import FilterTree
 
@@ -52,6 +52,8 @@ class Subscriptions:
         self._cached = 0
 
     def add(self, session: Session, topic_filter: str, subscription: Subscription) -> None:
+        if topic_filter not in session.state.subscriptions:
+            session.filters_size += filter_size(topic_filter)
         session.state.subscriptions[topic_filter] = subscription
         self._tree.put(topic_filter, session, subscription)
         self.forget_targets()
@@ -59,6 +61,7 @@ class Subscriptions:
     def remove(self, session: Session, topic_filter: str) -> bool:
         if session.state.subscriptions.pop(topic_filter, None) is None:
             return False
+        session.filters_size -= filter_size(topic_filter)
         self._tree.remove(topic_filter, session)
         self.forget_targets()
         return True

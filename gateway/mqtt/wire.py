@@ -39,6 +39,8 @@ FORWARDED = {
     Property.CORRELATION_DATA,
     Property.USER_PROPERTY,
 }
+# A packet is read in one go, while all other clients wait.
+MOST_PROPERTIES = 256
 _FLAGS = {Property.PAYLOAD_FORMAT, Property.REQUEST_PROBLEM_INFORMATION, Property.REQUEST_RESPONSE_INFORMATION}
 _NOT_ZERO = {Property.SUBSCRIPTION_IDENTIFIER, Property.RECEIVE_MAXIMUM, Property.MAXIMUM_PACKET_SIZE}
 _BINARY = {Property.CORRELATION_DATA, Property.AUTHENTICATION_DATA}
@@ -116,7 +118,10 @@ class Reader:
         block = Reader(self.take(self.varint()))
         values: dict[int, Any] = {}
         forwarded, passes_on = [], Property.PAYLOAD_FORMAT in allowed
+        count = 0
         while block.has_more:
+            if (count := count + 1) > MOST_PROPERTIES:
+                raise ProtocolError(Reason.PACKET_TOO_LARGE, f"a packet has over {MOST_PROPERTIES} properties")
             start, name = block._at, block.varint()
             if name not in allowed and name != Property.USER_PROPERTY:
                 raise malformed(f"property {name:#x} does not belong in this packet")
