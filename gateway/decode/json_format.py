@@ -28,7 +28,15 @@ _STRING_OR_NAN = re.compile(rb'("(?>(?:[^"\\]++|\\.)*)"?)|[+-]?\b(?:nan|inf(?:in
 def as_strict_json(payload: bytes) -> bytes:
     """Firmware prints NaN and infinity as bare words, and Windows adds a byte order mark."""
     payload = payload.removeprefix(b"\xef\xbb\xbf").rstrip(b"\x00")
-    return _STRING_OR_NAN.sub(lambda found: found[1] or b"null", payload)
+    if b"nan" not in (lower := payload.lower()) and b"inf" not in lower:
+        return payload
+    # `sub` would hold some 200 bytes for each match, of which there can be one in every two bytes.
+    mended, at = bytearray(), 0
+    for found in _STRING_OR_NAN.finditer(payload):
+        if not found.lastindex:
+            mended += payload[at : found.start()] + b"null"
+            at = found.end()
+    return bytes(mended) + payload[at:]
 
 
 def parse_json(payload: bytes) -> Any:

@@ -2,10 +2,12 @@
 
 import json
 import random
+import tracemalloc
 
 import pytest
 
 from gateway.core import intake
+from gateway.decode.json_format import as_strict_json
 from gateway.errors import ConfigError
 from tests.core.bench import SECOND, T0
 from tests.formats.support import rows, stream
@@ -176,3 +178,13 @@ def test_match_and_has_look_into_an_exploded_item_as_fields_do(bench):
     gateway = bench(stream('explode = "r"\nmatch = { kind = "a" }\nhas = "ok"', 'x = "int"'))
     gateway.feed(b'{"r":[{"kind":"a","ok":1,"x":1},{"kind":"b","ok":1,"x":2},{"kind":"a","x":3}]}')
     assert rows(gateway) == [(1,)]
+
+
+def test_mending_a_payload_of_many_strings_takes_little_memory():
+    strings = b'"",' * 50_000
+    tracemalloc.start()
+    mended = as_strict_json(b'[%b"nan",-Inf,NaN]' % strings)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert mended == b'[%b"nan",null,null]' % strings
+    assert peak < 10 * len(mended)
