@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from hil.browser import sign_in_link
+from hil.harness import wait_until
 from tests.console.support import MENU, button, cells, confirm, go, read, report, run_query, toast, wait_for_the_page
 from tests.lifecycle.support import bundle, push, times
 
@@ -228,9 +229,28 @@ def test_a_machine_page_misses_no_event_and_an_old_alarm_does_not_hide_a_new_one
     expect(latest).to_have_text(["104", "999", "103", "102", "1", "101"])
 
     button(page, "Acknowledge: hot on press").last.click()
-    expect(page.get_by_role("dialog")).to_contain_text("Acknowledge the open alarm too?")
+    expect(page.get_by_role("dialog")).to_contain_text("Acknowledge 1 open alarm too?")
     confirm(page, "Acknowledge all")
     expect(button(page, "Acknowledged: hot on press")).to_have_count(2)
+
+
+def test_a_flood_is_acknowledged_at_once_but_only_what_was_searched_for(plant, visit):
+    for machine in ("fan-1", "fan-2", "oven"):
+        report(plant, machine, 110)
+    page = visit(plant)
+    go(page, "Alarms")
+    page.get_by_label("Find by name").fill("fan-")
+    expect(page.get_by_role("list", name="Open alarms").get_by_role("listitem")).to_have_count(2)
+    button(page, "Acknowledge all").click()
+    confirm(page, "Acknowledge all")
+    expect(toast(page)).to_have_text("Acknowledged 2 alarms.")
+    waiting = "SELECT key FROM alarms WHERE key IN ('fan-1', 'fan-2', 'oven') AND acknowledged_at IS NULL"
+    assert plant.sql(waiting) == [("oven",)]
+
+    page.get_by_label("Find by name").clear()
+    button(page, "Acknowledge all").click()
+    confirm(page, "Acknowledge all")
+    wait_until(lambda: not plant.sql(waiting))
 
 
 def test_the_read_role_is_told_why_it_can_change_nothing(plant, visit):

@@ -1,8 +1,8 @@
-import { fill, h } from "../lib/dom.js";
+import { fill, h, patch } from "../lib/dom.js";
 import { href } from "../lib/page.js";
 import { state } from "../lib/state.js";
 import { steady } from "../lib/steady.js";
-import { alarmRow, inFull, openAlarmList, pastAlarms } from "../parts/alarms.js";
+import { acknowledgeAll, alarmRow, inFull, openAlarmList, pastAlarms } from "../parts/alarms.js";
 import { card, empty, field, heading, loader } from "../parts/widgets.js";
 
 const MOST_SHOWN = 50;
@@ -25,8 +25,11 @@ export function alarms(page) {
   });
   const reload = page.paced(load, MS_BETWEEN_LOOKS);
   const searchAgain = page.paced(load, 400);
+  const all = h("span");
+  const offerAll = page.draw(["alarms"], () => patch(all, acknowledgeAll(text() ? isWanted : null, load)));
   search.oninput = () => {
-    open.redraw();
+    open.redraw.now();
+    offerAll.now();
     searchAgain();
   };
   state.addEventListener("alarms", reload, { signal: page.signal });
@@ -36,6 +39,6 @@ export function alarms(page) {
     page.root,
     heading("Alarms", "Acknowledging says that someone has seen it. It clears when its cause does.", h("a.button", { href: href("rules") }, "Alarm rules")),
     h("div.filters", field("Find by name", search)),
-    h("div.halves.ages", card("Open", null, open.node), card("Cleared", null, list, rest)),
+    h("div.halves.ages", card("Open", all, open.node), card("Cleared", null, list, rest)),
   );
 }

@@ -115,6 +115,6 @@ export function pipelines(page) {
   fill(
     page.root,
     title,
-    h("div.stack.ages", h("div.card.scrolls", picture.node), card("Streams", null, table("Streams", titles, streams)), card(name, null, detail)),
+    h("div.stack.ages", h("div.card.scrolls", picture.node), card(name, null, detail), card("Streams", null, table("Streams", titles, streams))),
   );
 }

@@ -2,7 +2,7 @@
 
 import { asObjects, path, post, sql } from "../lib/api.js";
 import { h, patch } from "../lib/dom.js";
-import { number, time } from "../lib/format.js";
+import { count, number, time } from "../lib/format.js";
 import { alarmHref, alarmNamed, keyOfAlarm, label, machineId } from "../lib/site.js";
 import { state } from "../lib/state.js";
 import { best, steady } from "../lib/steady.js";
@@ -45,12 +45,30 @@ export async function pastAlarms(where, parameters, most) {
   return asObjects(await sql(text, { parameters }));
 }
 
-/** The gateway acknowledges all of a key's alarms of one name, so an old one must not hide a new one unasked. */
+const acknowledge = ({ name, key }) => post(path`alarms/${name}/ack`, key == null ? {} : { key: String(key) });
+
+/** The gateway acknowledges by name and key, or by name alone, so one alarm must not hide another unasked. */
 function questionBefore(alarm) {
-  const isUnseenTwin = (each) => each.name === alarm.name && each.key === alarm.key && !each.acknowledged_at;
-  if (!alarm.cleared_at || alarm.acknowledged_at || !openAlarms().some(isUnseenTwin)) return null;
-  const text = `It has been raised again since. Acknowledging covers every ${inFull(alarm)}, the open one too.`;
-  return { title: "Acknowledge the open alarm too?", text, verb: "Acknowledge all" };
+  const isCovered = ({ name, key }) => name === alarm.name && (alarm.key == null || key === alarm.key);
+  const others = openAlarms().filter((each) => isCovered(each) && !each.acknowledged_at && each._rowid !== alarm._rowid);
+  const title = `Acknowledge ${count(others.length, "open alarm")} too?`;
+  return others.length > 0 && { title, text: `This covers every “${inFull(alarm)}”, open or cleared.`, verb: "Acknowledge all" };
+}
+
+/** For a flood. `isWanted` is null when the user has not narrowed the list, and then one request does for each name. */
+export function acknowledgeAll(isWanted, onDone) {
+  const waiting = openAlarms().filter((alarm) => !alarm.acknowledged_at && (isWanted?.(alarm) ?? true));
+  const text = isWanted ? "These are the open alarms that match what you typed." : "Cleared alarms of the same names are acknowledged too.";
+  return action("Acknowledge all", {
+    unless: !waiting.length && "No open alarm is waiting for that.",
+    confirm: { title: `Acknowledge ${count(waiting.length, "alarm")}?`, text, verb: "Acknowledge all" },
+    async run() {
+      const names = [...new Set(waiting.map((alarm) => alarm.name))];
+      for (const each of isWanted ? waiting : names.map((name) => ({ name }))) await acknowledge(each);
+      onDone();
+      return `Acknowledged ${count(waiting.length, "alarm")}.`;
+    },
+  });
 }
 
 function acknowledgement(alarm, onDone) {
@@ -61,7 +79,7 @@ function acknowledgement(alarm, onDone) {
     unless: alarm.acknowledged_at && `It was acknowledged at ${time(alarm.acknowledged_at)}.`,
     confirm: () => questionBefore(alarm),
     async run() {
-      await post(path`alarms/${alarm.name}/ack`, alarm.key == null ? {} : { key: String(alarm.key) });
+      await acknowledge(alarm);
       onDone?.();
       return `Acknowledged ${inFull(alarm)}.`;
     },

@@ -28,22 +28,60 @@ export function nodesOf(site) {
   return [...nodes.values()];
 }
 
+/** Each arrow's stops: its two ends, and a lane in each column between them, so that it passes behind no box. */
+function routesOf(nodes) {
+  return nodes.flatMap((to) =>
+    to.fed.map((from) => {
+      const [stops, way] = [[from], to.depth > from.depth ? 1 : -1];
+      for (let depth = from.depth + way; (to.depth - depth) * way > 0; depth += way) {
+        stops.push({ depth, fed: [stops.at(-1)], element: h("div.lane") });
+      }
+      return { from, to, way, stops: [...stops, to] };
+    }),
+  );
+}
+
+/** Each goes level with what feeds it, so that fewer arrows cross. */
+function columnsOf(stops) {
+  const columns = [];
+  for (const stop of stops) (columns[stop.depth] ??= []).push(stop);
+  const level = (stop) => stop.fed.reduce((sum, each) => sum + (each.level ?? 0), 0) / (stop.fed.length || 1);
+  for (const column of columns.filter(Boolean)) {
+    column.sort((a, b) => level(a) - level(b)).forEach((stop, at) => (stop.level = (at + 0.5) / column.length));
+  }
+  return columns.filter(Boolean);
+}
+
+/** The SVG path of an arrow. One that goes back, from a table to its own writer, runs beside the one that goes forth. */
+function trace({ stops, way }, area) {
+  const [origin, isDown] = [area.getBoundingClientRect(), getComputedStyle(area).flexDirection === "column"];
+  const point = (along, across) => (isDown ? `${across} ${along}` : `${along} ${across}`);
+  const [first, ...rest] = stops.map(({ element }) => {
+    const box = element.getBoundingClientRect();
+    const [x, y] = [box.left + box.width / 2 - origin.left, box.top + box.height / 2 - origin.top];
+    const [along, across, reach] = (isDown ? [y, x, box.height / 2] : [x, y, box.width / 2]).map(Math.round);
+    return { entry: along - way * (reach + 2), exit: along + way * reach, across: across + (way > 0 ? 0 : 10) };
+  });
+  const bends = rest.map((stop, at) => {
+    const before = rest[at - 1] ?? first;
+    const middle = (before.exit + stop.entry) / 2;
+    const curve = `C${point(middle, before.across)} ${point(middle, stop.across)} ${point(stop.entry, stop.across)}`;
+    return at < rest.length - 1 ? `${curve}L${point(stop.exit, stop.across)}` : curve;
+  });
+  return `M${point(first.exit, first.across)}${bends.join("")}m${point(-6 * way, -4)} ${point(6 * way, 4)} ${point(-6 * way, 4)}`;
+}
+
 /** `box(node)` gives what is in a node, and `isFlowing(node)` whether rows leave it. */
 export function graph(page, nodes, { box, isFlowing, onChoose }) {
-  const arrows = h("svg.arrows", { "aria-hidden": "true" });
-  const columns = [];
   for (const node of nodes) {
     node.element = h("button.node", { type: "button", class: node.kind, "aria-pressed": "false", onclick: () => choose(node) });
-    (columns[node.depth] ??= []).push(node);
   }
-  // Each goes level with what feeds it, so that fewer arrows cross.
-  for (const column of columns.filter(Boolean)) {
-    const level = (node) => node.fed.reduce((sum, each) => sum + (each.level ?? 0), 0) / (node.fed.length || 1);
-    column.sort((a, b) => level(a) - level(b)).forEach((node, at) => (node.level = (at + 0.5) / column.length));
-  }
-  const area = h("div.graph", arrows, columns.map((column) => h("div.column", column.map((node) => node.element))));
-
+  const routes = routesOf(nodes);
+  const columns = columnsOf(new Set([...nodes, ...routes.flatMap((route) => route.stops)]));
+  const arrows = h("svg.arrows", { "aria-hidden": "true" });
+  const area = h("div.graph", arrows, columns.map((column) => h("div.column", column.map((stop) => stop.element))));
   let chosen;
+
   function choose(wanted) {
     chosen = wanted;
     for (const node of nodes) node.element.setAttribute("aria-pressed", node === chosen);
@@ -51,27 +89,12 @@ export function graph(page, nodes, { box, isFlowing, onChoose }) {
     drawArrows();
   }
 
-  function arrow(from, to) {
-    const [origin, a, b] = [area, from.element, to.element].map((each) => each.getBoundingClientRect());
-    const isDown = getComputedStyle(area).flexDirection === "column";
-    // One that goes back, from a table to a pipeline that also writes it, runs beside the one that goes forth.
-    const way = to.depth > from.depth ? 1 : -1;
-    const aside = way > 0 ? 0 : 14;
-    const edge = (box, side, gap) => {
-      const [x, y] = [box.left + box.width / 2, box.top + box.height / 2];
-      return isDown ? [x + aside, y + side * (box.height / 2 + gap)] : [x + side * (box.width / 2 + gap), y + aside];
-    };
-    const [[x1, y1], [x2, y2]] = [edge(a, way, 0), edge(b, -way, 2)];
-    const at = (x, y) => `${Math.round(x - origin.left)} ${Math.round(y - origin.top)}`;
-    const [x, y] = [(x1 + x2) / 2, (y1 + y2) / 2];
-    const bend = isDown ? `${at(x1, y)} ${at(x2, y)}` : `${at(x, y1)} ${at(x, y2)}`;
-    const head = isDown ? [-4, -6, 4, 6, 4, -6] : [-6, -4, 6, 4, -6, 4];
-    const d = `M${at(x1, y1)}C${bend} ${at(x2, y2)}m${head.map((step) => step * way).join(" ")}`;
-    const kinds = [state.status && isFlowing(from) && "flowing", [from, to].includes(chosen) && "chosen"];
-    return h("path", { d, class: kinds.filter(Boolean).join(" ") });
+  function arrow(route) {
+    const kinds = [state.status && isFlowing(route.from) && "flowing", route.stops.includes(chosen) && "chosen"];
+    return h("path", { d: trace(route, area), class: kinds.filter(Boolean).join(" ") });
   }
 
-  const drawArrows = () => patch(arrows, nodes.map((node) => node.fed.map((from) => arrow(from, node))));
+  const drawArrows = () => patch(arrows, routes.map(arrow));
   const sizes = new ResizeObserver(drawArrows);
   sizes.observe(area);
   page.onLeave(() => sizes.disconnect());

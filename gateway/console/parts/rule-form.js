@@ -56,7 +56,9 @@ function details(name, rule, onChange) {
 export function ruleForm(rule, usualPipeline, onChange) {
   const name = h("input", { required: true, value: rule.name, readonly: Boolean(rule.name), placeholder: "too_hot", autocapitalize: "off" });
   const severity = select(["info", "warning", "critical"].map((each) => [each, capital(each)]), rule.severity ?? "warning");
-  const pipeline = select(Object.keys(state.site.pipelines), rule.pipeline ?? usualPipeline, { onchange: fit });
+  // The gateway does not move a rule that is in effect to another pipeline.
+  const disabled = Boolean(rule.name) && !rule.problem;
+  const pipeline = select(Object.keys(state.site.pipelines), rule.pipeline ?? usualPipeline, { onchange: fit, disabled });
   const [keyPlace, place] = [h("div.contents"), h("div")];
   let chosen;
   function fit() {
