@@ -1,6 +1,8 @@
 """Start-up time and latency with the usual count of stored readings, and with ten times as many, in turns.
 
 Both databases have the reference workload's 1,000 devices, so only the rows differ. The page cache is warm.
+A start replays the events since the windows' snapshots, which fall due every 200,000. The default turns add as many, so
+that both medians cover a whole such period. With fewer rows or turns, start-up times differ for that reason alone.
 """
 
 import argparse
@@ -77,7 +79,7 @@ def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m hil.bench.growth", description=__doc__)
     add = parser.add_argument
     add("--rows", type=int, default=500_000, help="the usual count of readings, each with a score (default: 500000)")
-    add("--runs", type=int, default=7, help="turns for each database (default: 7)")
+    add("--runs", type=int, default=10, help="turns for each database (default: 10)")
     add("--rate", type=int, default=5_000, help="readings a second (default: 5000)")
     add("--seconds", type=float, default=4, help="of load in each turn, which is stored too (default: 4)")
     add("--dir", type=Path, default=Path("/var/tmp"), help="a folder on the disk to measure (default: /var/tmp)")
