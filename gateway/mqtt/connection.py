@@ -142,6 +142,8 @@ class Connection(asyncio.BufferedProtocol):
             self._inbox.put(self, [Left()])
         elif self._task:
             self._task.cancel()
+        # A cancelled task refers back to it, so these would wait for the garbage collector.
+        self._tls, self._task, self._early = None, None, []
 
     def pause_writing(self) -> None:
         self._is_blocked, self.is_writable = True, False

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from gateway.mqtt.crowd import Crowd
+from gateway.crowd import Crowd
 from gateway.mqtt.packets import ProtocolError, Reason
 
 MOST_LOGINS_WAITING = 256

@@ -4,9 +4,9 @@ import asyncio
 import time
 
 from gateway.core.site import Site
+from gateway.crowd import Crowd
 from gateway.mqtt.broker import Broker
 from gateway.mqtt.connection import Connection
-from gateway.mqtt.crowd import Crowd
 from gateway.mqtt.packets import Reason
 from gateway.tls import server_context
 
