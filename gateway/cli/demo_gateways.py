@@ -20,6 +20,7 @@ from gateway.config.load import load_settings
 from gateway.daemon.contact import find_daemon
 from gateway.errors import GatewayError
 from gateway.examples.catalog import copy_example
+from gateway.peers.server_config import CONFIG_FILE
 
 _PR_SET_PDEATHSIG = 1
 _SECONDS_TO_STOP = 15
@@ -107,10 +108,11 @@ class DemoGateway:
             self._signal_server(signal.SIGCONT)
 
     def _signal_server(self, number: signal.Signals) -> None:
-        """It is the daemon's only child."""
+        """The daemon's other children, such as the one that runs queries, must go on."""
         for file in Path("/proc").glob("[0-9]*/stat"):
             with suppress(OSError):
-                if int(file.read_bytes().rpartition(b")")[2].split()[1]) == self._process.pid:
+                is_child = int(file.read_bytes().rpartition(b")")[2].split()[1]) == self._process.pid
+                if is_child and CONFIG_FILE.encode() in file.with_name("cmdline").read_bytes().split(b"\0"):
                     os.kill(int(file.parent.name), number)
 
 
