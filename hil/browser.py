@@ -88,10 +88,10 @@ def wait_for_the_fault(page: Page) -> None:
 
 def photograph(file: Path) -> None:
     with demo_link() as link, chromium() as browser:
-        page = browser.new_page(viewport={"width": 1280, "height": 640})
+        page = browser.new_page(viewport={"width": 1280, "height": 560})
         sign_in(page, link)
         wait_for_the_fault(page)
-        page.locator(".ranking .badge.critical").wait_for()
+        page.locator(".ranking tr", has_text=re.compile(r"worn\s*(0\.98|0\.99|1\.0)")).wait_for()
         page.screenshot(path=file)
 
 
