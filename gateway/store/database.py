@@ -29,6 +29,7 @@ LOCK = "gateway.lock"
 
 # The folders that this process has locked.
 _locked: set[Path] = set()
+_inspected: set[Path] = set()
 
 
 @contextmanager
@@ -203,7 +204,7 @@ def inspecting(path: Path) -> Iterator[sqlite3.Connection | None]:
     # Opening an empty file would delete its log, and opening one whose log is lost would hide that.
     try:
         is_there = damage.size_of(path) > 0
-        if is_there and path.parent not in _locked and not path.with_name(damage.LOG).exists():
+        if is_there and path.parent not in _locked and _may_look_at_log(path):
             damage.refuse_if_log_is_lost(path.parent)
     except OSError as error:
         raise GatewayError(f"cannot read {error.filename}: {error.strerror}\n  Run this as its owner.") from None
@@ -212,6 +213,19 @@ def inspecting(path: Path) -> Iterator[sqlite3.Connection | None]:
         return
     with explained(path), closing(sqlite3.connect(reader_uri(path), uri=True)) as db:
         yield db if _check_format(db, path) else None
+
+
+def _may_look_at_log(path: Path) -> bool:
+    """Not while it is being written, nor once we may have it open: closing its index would drop SQLite's locks."""
+    is_first = path not in _inspected
+    _inspected.add(path)
+    if not path.with_name(damage.LOG).exists():
+        return True
+    if is_first:
+        with suppress(OSError), (path.parent / LOCK).open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return True
+    return False
 
 
 def _check_format(db: sqlite3.Connection, path: Path) -> int:

@@ -75,6 +75,7 @@ def test_a_checkpoint_that_was_interrupted_is_not_damage(stopped, tmp_path):
 @pytest.mark.parametrize(("mishap", "words"), [(os.unlink, "missing"), (lambda log: os.truncate(log, 5_000), "short")])
 def test_a_lost_log_is_refused_until_the_loss_is_accepted(killed, mishap, words):
     mishap(killed.data_dir / "gateway.db-wal")
+    assert "latest commits" in killed.cli("check").stderr
     for _ in range(2):
         with pytest.raises(Damaged, match=f"latest commits, is .*{words}"):
             opened_balance(killed)
