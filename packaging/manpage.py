@@ -29,14 +29,16 @@ def _commands(command: Any, name: str) -> Iterator[str]:
         return
     context = typer.Context(command, info_name=name)
     arguments = [each for each in command.params if each.param_type_name == "argument" and not each.hidden]
-    yield f'.SS "{_text(" ".join([name, *(each.human_readable_name for each in arguments)]))}"'
+    yield f'.SS "{_text(" ".join([name, *(_name(each) for each in arguments)]))}"'
     yield "\n.PP\n".join(map(_text, inspect.cleandoc(command.help).split("\n\n")))
     for each in command.params:
         if each.help and not each.hidden and each.opts[0] not in _COMMON:
-            term, meaning = (
-                (each.human_readable_name, each.help) if each in arguments else each.get_help_record(context)
-            )
+            term, meaning = (_name(each), each.help) if each in arguments else each.get_help_record(context)
             yield f".TP\n\\fB{_text(term)}\\fR\n{_text(meaning)}"
+
+
+def _name(argument: Any) -> str:
+    return str(argument.metavar or argument.name.upper())
 
 
 def _text(words: str) -> str:

@@ -8,7 +8,7 @@ import msgspec
 from gateway.times import SECOND, parse_time
 
 # A clock that shows less has not been set.
-_EARLIEST = parse_time("2025-01-01")
+EARLIEST = parse_time("2025-01-01")
 _NOTABLE_STEP = 60 * SECOND
 
 
@@ -28,7 +28,7 @@ class Clock:
 
     def __init__(self, saved: Reading, read: Callable[[], Reading] = _system_clocks) -> None:
         self._read, now = read, read()
-        downtime = max(0, now.wall - saved.wall) if saved.wall >= _EARLIEST else 0
+        downtime = max(0, now.wall - saved.wall) if saved.wall >= EARLIEST else 0
         self._offset = saved.age + downtime - now.age
 
     def now(self) -> Reading:

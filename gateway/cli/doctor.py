@@ -14,10 +14,12 @@ def doctor(config: ConfigFile = None, as_json: AsJson = False) -> None:
 
     from gateway.cli.output import as_cell, print_json
     from gateway.config.load import load_settings
+    from gateway.config.packaged import become_service_user
     from gateway.doctor.examine import examine
 
     counts: Counter[str] = Counter()
-    for each in examine(load_settings(config)):
+    become_service_user((settings := load_settings(config)).data_dir)
+    for each in examine(settings):
         counts[each.state] += 1
         if as_json:
             # A file's name need not be UTF-8.

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 
-from gateway.access.clock import _EARLIEST
+from gateway.access.clock import EARLIEST
 from gateway.doctor.finding import Check, Finding, Topic
 from gateway.doctor.stored import Stored
 from gateway.times import SECOND, format_time
@@ -27,7 +27,7 @@ def checks(stored: Future[Stored]) -> Iterator[Check]:
 
 def judge_clock(now: int, synchronised: bool | None, newest_arrival: int | None) -> Finding:
     shown = _to_the_second(now)
-    if now < _EARLIEST:
+    if now < EARLIEST:
         return _TOPIC.problem(f"it is not set: it shows {shown}, so rows get wrong times and TLS fails", _SET)
     if newest_arrival and newest_arrival > now + _MOST_BEHIND:
         found = f"it shows {shown}, but stored rows arrived as late as {_to_the_second(newest_arrival)}"

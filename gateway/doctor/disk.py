@@ -17,7 +17,7 @@ from gateway.doctor.daemon import Daemon
 from gateway.doctor.finding import Check, Finding, Topic
 from gateway.doctor.stored import Stored
 from gateway.store.damage import Damaged
-from gateway.store.space import Space, _shown
+from gateway.store.space import Space, shown_size
 from gateway.times import format_duration
 
 _FILESYSTEM, _SPACE, _SYNC, _DATABASE = (Topic("disk", each) for each in ("filesystem", "space", "sync", "database"))
@@ -93,11 +93,11 @@ def _check_space(settings: Settings, daemon: Daemon, reading: Future[Stored]) ->
     elif low:
         yield _SPACE.warning(low, _to_make_room(low, settings))
     elif space.budget > room:
-        found = f"disk.budget is {_shown(space.budget)}, but the disk can give only {_shown(room)}"
+        found = f"disk.budget is {shown_size(space.budget)}, but the disk can give only {shown_size(room)}"
         yield _SPACE.warning(found, "Lower `disk.budget`, or free some space. A full disk stops events in any case.")
     else:
-        budget = f"{_shown(space.used)} of a budget of {_shown(space.budget)} is used"
-        yield _SPACE.ok(f"{budget}; {_shown(free)} is free, with a reserve of {_shown(space.reserve)}")
+        budget = f"{shown_size(space.used)} of a budget of {shown_size(space.budget)} is used"
+        yield _SPACE.ok(f"{budget}; {shown_size(free)} is free, with a reserve of {shown_size(space.reserve)}")
 
 
 def _to_make_room(why: str, settings: Settings) -> str:

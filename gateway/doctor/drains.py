@@ -16,7 +16,7 @@ from gateway.doctor.probe import Server, Unreached, server_at
 from gateway.doctor.upstream import Said, fix_for, judge, logged_in, unusable_file
 from gateway.drains.catalog import make_destination
 from gateway.drains.destination import Destination, Outage, Setup
-from gateway.drains.destinations.lake.folder import Folder, _unmounted_above
+from gateway.drains.destinations.lake.folder import Folder, unmounted_above
 from gateway.drains.orders import drain_orders
 from gateway.errors import ConfigError
 from gateway.s3 import endpoint_of
@@ -101,7 +101,7 @@ def _postgresql(section: str, setup: Setup) -> Server | None:
 
 
 def _check_folder(topic: Topic, folder: Folder, said: Said, settings: Settings) -> Iterator[Finding]:
-    root = Path(os.path.normpath(folder._root))
+    root = Path(os.path.normpath(folder.root))
     fault = _folder_fault(folder, root)
     if said.problem and not fault:
         fix = f"Check its disk, and that {advice.user_name()} owns what is in {root}."
@@ -130,7 +130,7 @@ def _folder_fault(folder: Folder, root: Path) -> tuple[str, str] | None:
     me, there = advice.user_name(), advice.nearest(root)
     if closed := advice.closed_folder(root):
         return f"{me} cannot reach {root}", advice.to_enter(closed)
-    if point := _unmounted_above(root):
+    if point := unmounted_above(root):
         return f"{point} is in /etc/fstab and is not mounted", f"Run `sudo mount {advice.quoted(point)}`."
     if not there.is_dir():
         return f"{there} is not a folder", "Move it away, or correct `url`."
@@ -143,7 +143,7 @@ def _folder_fault(folder: Folder, root: Path) -> tuple[str, str] | None:
         return f"{me} cannot write to {there}", fix
     try:
         if there == root:
-            folder._require_room(0)
+            folder.require_room(0)
     except Outage as error:
         return str(error), "Move old files away, or use a larger disk."
     return None

@@ -16,7 +16,7 @@ from pydantic import SecretStr
 from gateway.config.network import MqttSource
 from gateway.config.polling import HttpAccessKeys
 from gateway.doctor.waiting import begin
-from gateway.drains.destinations.web import _proxy_login, status_in_words
+from gateway.drains.destinations.web import proxy_login, status_in_words
 from gateway.tls import client_context
 
 SECONDS = 3.0
@@ -110,7 +110,7 @@ def _connect(server: Server, who: str, deadline: float) -> socket.socket:
 
 def _tunnel(link: socket.socket, server: Server, proxy: SplitResult, deadline: float) -> None:
     target, reply = _joined(server.host.encode("idna").decode(), server.port), b""
-    headers = "".join(f"{name}: {value}\r\n" for name, value in ({"Host": target} | _proxy_login(proxy)).items())
+    headers = "".join(f"{name}: {value}\r\n" for name, value in ({"Host": target} | proxy_login(proxy)).items())
     fix = f"Check that `{server.section}.proxy` is an HTTP proxy that can reach {server.shown}, and allows that."
     try:
         link.sendall(f"CONNECT {target} HTTP/1.1\r\n{headers}\r\n".encode())

@@ -47,22 +47,28 @@ class Space:
         file_size = min(self.live + self.spare, self.budget - _HEADROOM - WAL_SIZE_AT_REST)
         is_log_over_budget = config.budget and file_size + self.wal > self.budget - _HEADROOM
         if self.wal > WAL_SIZE_AT_REST and (self.wal > config.wal_size - _HEADROOM or is_log_over_budget):
-            return f"the write-ahead log is full, at {_shown(self.wal)}, because a backup or another reader holds it"
+            return (
+                f"the write-ahead log is full, at {shown_size(self.wal)}, because a backup or another reader holds it"
+            )
         if config.budget and config.budget - _HEADROOM - self.used < least:
-            return f"disk.budget, {_shown(config.budget)}, is full"
+            return f"disk.budget, {shown_size(config.budget)}, is full"
         if self._room_on_disk < least:
-            return f"the disk is full: it has {_shown(self.free)} free, and disk.reserve is {_shown(self.reserve)}"
+            return (
+                f"the disk is full: it has {shown_size(self.free)} free, and disk.reserve is {shown_size(self.reserve)}"
+            )
         return None
 
     def why_low(self, was_low: bool) -> str | None:
         config, share = self.config, self.config.alarm_at * (0.98 if was_low else 1)
         if self.wal > max(WAL_SIZE_AT_REST, share * (config.wal_size - _HEADROOM)):
-            return f"the write-ahead log has grown to {_shown(self.wal)}, because a backup or another reader holds it"
+            return (
+                f"the write-ahead log has grown to {shown_size(self.wal)}, because a backup or another reader holds it"
+            )
         if config.budget and self.used > share * (config.budget - _HEADROOM):
-            return f"{_shown(self.used)} of disk.budget, {_shown(config.budget)}, is used"
+            return f"{shown_size(self.used)} of disk.budget, {shown_size(config.budget)}, is used"
         room = self._room_on_disk
         if self.live > share * (self.live + room) or room < self.reserve * (1.05 if was_low else 1):
-            return f"the disk has room for {_shown(room)} more"
+            return f"the disk has room for {shown_size(room)} more"
         return None
 
     def excess(self) -> Excess | None:
@@ -80,5 +86,5 @@ class Space:
         return self.spare + max(0, self.free - self.reserve)
 
 
-def _shown(size: int) -> str:
+def shown_size(size: int) -> str:
     return f"{size / MIB:,.0f} MiB" if size < 10_240 * MIB else f"{size / 2**30:,.0f} GiB"

@@ -12,7 +12,7 @@ from hil.firmware.boards import Board
 from hil.firmware.vibration import Signal
 from hil.harness import COMMAND, Gateway, wait_until
 from hil.package.container import UNIT, Container
-from hil.package.site import CONFIG, MQTT_PORT, PEER, PORT, Site
+from hil.package.site import BROKER, CONFIG, MQTT_PORT, PEER, PORT, Site
 from hil.programs import tethered
 
 _MOST_EXPOSURE = 2.5
@@ -94,11 +94,15 @@ def stop_a_motor(site: Site, board: Board, signals: Mapping[str, Signal]) -> str
     # As udev leaves a real port.
     box.run(f"chown root:dialout {PORT} && chmod 660 {PORT} && systemctl restart {UNIT}")
     wait_until(lambda: site.value("SELECT count(*) FROM health"), "the board's readings", _PATIENCE_SECONDS)
-    box.run(f"""mosquitto_pub -p {MQTT_PORT} -q 1 -t operator/motor -m '{{"command": "start"}}'""")
+    box.run(f"""mosquitto_pub {BROKER} -q 1 -t operator/motor -m '{{"command": "start"}}'""")
     wait_until(lambda: board.level.high, "the motor to start", _PATIENCE_SECONDS)
     board.stimulate("bearing-fault", signals["bearing-fault"])
     wait_until(lambda: not board.level.high, "the motor to stop", _PATIENCE_SECONDS)
     require(site.value("SELECT count(*) FROM alarms WHERE name = 'bearing'"), "the motor stopped with no alarm")
+    box.run(f"chmod 600 {PORT}")
+    said = box.attempt("gateway doctor 2>&1 | grep 'port sources.motor'")[1]
+    require(said.startswith("problem") and "edge-gateway" in said, f"of a port that is root's, the doctor says: {said}")
+    box.run(f"chmod 660 {PORT}")
     return "the emulated firmware's vibration was scored, and its motor stopped"
 
 
@@ -111,7 +115,7 @@ def restart_when_stuck(site: Site) -> str:
     time.sleep(1.5 * _WATCHDOG_SECONDS)
     require(box.unit("MainPID") == pid, "a healthy gateway was restarted")
     # In the second, the thread that feeds the watchdog is alive and well.
-    for fault in (f"kill -STOP {pid}", f"mosquitto_pub -p {MQTT_PORT} -t jam -m '{{}}'"):
+    for fault in (f"kill -STOP {pid}", f"mosquitto_pub {BROKER} -t jam -m '{{}}'"):
         restarts = int(box.unit("NRestarts"))
         box.run(fault)
         _wait_for_restart(box, restarts)

@@ -17,6 +17,7 @@ PORT = "/dev/ttyACM0"
 LAKE = "/srv/uplink/lake"
 # Mosquitto has the usual one.
 MQTT_PORT = 1884
+BROKER = f"-h 127.0.0.1 -p {MQTT_PORT}"
 
 _MOTOR = SHIPPED.with_name("site")
 _SITE = """
@@ -41,16 +42,25 @@ publish = {{ topic = "scores", retain = true }}
 
 [streams.jams]
 topic = "jam"
+fields = {{ why = "text" }}
 
 [pipelines.jam]
-sql = "SELECT _time AS at FROM jams"
+sql = "SELECT why FROM jams"
 procedure = "jam.py:jam"
 
 [drains.lake]
 from = "scores"
 url = "file://{lake}"
 """
-_JAM = "import threading\n\n\ndef jam(row, db):\n    threading.Event().wait()\n"
+# A deadlock in C, which the time limit cannot interrupt, and which leaves other threads running.
+_JAM = """
+import ctypes
+
+def jam(row, db):
+    mutex = ctypes.create_string_buffer(64)
+    for _ in range(2):
+        ctypes.CDLL(None).pthread_mutex_lock(mutex)
+"""
 PEER = """
 [tables.tally]
 columns = "name TEXT PRIMARY KEY, events INTEGER NOT NULL"
@@ -84,12 +94,12 @@ class Site:
         """Returns once all are acknowledged."""
         events = (json.dumps({"serial": self.sent + each, "x": 3}) for each in range(1, count + 1))
         self.box.path("/root/events").write_text("".join(f"{event}\n" for event in events))
-        self.box.run(f"mosquitto_pub -p {MQTT_PORT} -q 1 -t samples -l < /root/events")
+        self.box.run(f"mosquitto_pub {BROKER} -q 1 -t samples -l < /root/events")
         self.sent += count
 
     def require_score(self, version: int) -> None:
         self.publish(1)
-        (decision,) = self.box.records(f"mosquitto_sub -p {MQTT_PORT} -t scores -C 1 -W 30")
+        (decision,) = self.box.records(f"mosquitto_sub {BROKER} -t scores -C 1 -W 30")
         require((decision["serial"], decision["y"]) == (self.sent, 3 * version), f"the decision is {decision}")
 
     def value(self, query: str) -> Any:

@@ -22,9 +22,6 @@ def main() -> None:
         port = next(each for each in itertools.count(usual) if not _is_taken(each))
         if port != usual:
             text = text.replace(f"port = {usual}\n", f"port = {port}  # another program had {usual}\n")
-            text = text.replace(
-                "mosquitto_pub ", f"mosquitto_pub -p {port} " if protocol == "MQTT" else "mosquitto_pub "
-            )
             print(f"edge-gateway: another program has port {usual}, so {protocol} is on port {port}.", file=sys.stderr)
             print(f"  To change that, set {protocol.lower()}.port in /etc/edge-gateway/gateway.toml.", file=sys.stderr)
     sys.stdout.buffer.write(text.encode())

@@ -26,7 +26,7 @@ LONGEST_RETRY_AFTER_SECONDS = 3_600
 _LONGEST_IDLE_SECONDS = 50
 _TIMEOUTS_FOR_A_REPLY = 10
 _EARLY_REFUSAL = re.compile(rb"HTTP/1\.\d [345]")
-_AS_WRITTEN = "%/?:@!$&'()*+,;=[]"
+_AS_WRITTEN = "%/?:@!$&'()*,+;=[]"
 
 
 class Reply(NamedTuple):
@@ -104,7 +104,7 @@ class WebClient:
         if body or method in ("POST", "PUT"):
             own["Content-Length"] = str(len(body))
         if self._proxy and not self._uses_tls:
-            target, own = f"http://{self._authority}{target}", own | _proxy_login(self._proxy)
+            target, own = f"http://{self._authority}{target}", own | proxy_login(self._proxy)
         head = _head(method, target, own, headers or {})
         self.connect()
         if self._has_answered:
@@ -127,7 +127,7 @@ class WebClient:
             return
         if proxy:
             target = f"{self._host_in_url}:{self._port}"
-            self._send(self._channel, _head("CONNECT", target, {"Host": target}, _proxy_login(proxy)), b"")
+            self._send(self._channel, _head("CONNECT", target, {"Host": target}, proxy_login(proxy)), b"")
             # As after HEAD, no body follows.
             if (status := self._read(self._channel, "HEAD")[0].status) != HTTPStatus.OK:
                 raise Outage(f"the proxy answers {status_in_words(status)}")
@@ -219,7 +219,7 @@ def _head(method: str, target: str, own: Mapping[str, str], given: Mapping[str, 
     return "\r\n".join([f"{method} {target} HTTP/1.1", *headers.values(), "", ""]).encode()
 
 
-def _proxy_login(proxy: SplitResult) -> dict[str, str]:
+def proxy_login(proxy: SplitResult) -> dict[str, str]:
     if proxy.username is None:
         return {}
     pair = f"{unquote(proxy.username)}:{unquote(proxy.password or '')}"

@@ -25,25 +25,25 @@ class Folder:
         if not path or not path.isprintable() or path.startswith("~"):
             fix = "Write file:///ABSOLUTE/PATH, or file://PATH for one that starts beside this file."
             raise ConfigError("it does not name a folder", fix, f"drains.{setup.name}.url")
-        self._root, self._spend = (setup.folder / path).absolute(), setup.spend
+        self.root, self._spend = (setup.folder / path).absolute(), setup.spend
 
     def connect(self) -> None:
         with self._explained():
-            if not self._root.parent.is_dir():
-                raise Outage(f"there is no folder {self._root.parent}: mount its disk, or make it")
+            if not self.root.parent.is_dir():
+                raise Outage(f"there is no folder {self.root.parent}: mount its disk, or make it")
             # The rows would land on the disk beneath, and be hidden once the right one is mounted.
-            if point := _unmounted_above(self._root):
+            if point := unmounted_above(self.root):
                 raise Outage(f"{point} is in {FSTAB} and is not mounted")
-            self._root.mkdir(exist_ok=True)
+            self.root.mkdir(exist_ok=True)
 
     def read(self, name: str) -> bytes | None:
         with self._explained():
-            return (self._root / name).read_bytes() if self.has(name) else None
+            return (self.root / name).read_bytes() if self.has(name) else None
 
     def has(self, name: str) -> bool:
         with self._explained():
             try:
-                (self._root / name).stat()
+                (self.root / name).stat()
             except FileNotFoundError:
                 return False
             # Its writer may have been killed before it had done this.
@@ -55,40 +55,40 @@ class Folder:
             self._spend(min(_PIECE_BYTES, len(content) - start))
         self.connect()
         with self._explained():
-            self._require_room(len(content))
+            self.require_room(len(content))
             for folder in reversed(Path(name).parents[:-1]):
-                (self._root / folder).mkdir(exist_ok=True)
-            write_durably(self._root / name, bytes(content))
+                (self.root / folder).mkdir(exist_ok=True)
+            write_durably(self.root / name, bytes(content))
             self._sync_down_to(name)
 
     def close(self) -> None:
         """Nothing stays open."""
 
-    def _require_room(self, size: int) -> None:
-        total, _, free = shutil.disk_usage(self._root)
+    def require_room(self, size: int) -> None:
+        total, _, free = shutil.disk_usage(self.root)
         left = min(int(total * _SHARE_LEFT), _MOST_BYTES_LEFT)
         # Some network filesystems give no size at all.
         if total and free - size < left:
             raise Outage(
-                f"the disk of {self._root} is nearly full: {free >> 20:,} MiB are free, and {left >> 20:,} must stay so"
+                f"the disk of {self.root} is nearly full: {free >> 20:,} MiB are free, and {left >> 20:,} must stay so"
             )
 
     def _sync_down_to(self, name: str) -> None:
         for folder in Path(name).parents:
-            sync_folder(self._root / folder)
+            sync_folder(self.root / folder)
         # A parent that we may not read is one in which someone else made the root.
         with suppress(PermissionError):
-            sync_folder(self._root.parent)
+            sync_folder(self.root.parent)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise Outage(f"cannot write to {error.filename or self._root}: {error.strerror or error}") from None
+            raise Outage(f"cannot write to {error.filename or self.root}: {error.strerror or error}") from None
 
 
-def _unmounted_above(root: Path) -> Path | None:
+def unmounted_above(root: Path) -> Path | None:
     try:
         lines = FSTAB.read_text(errors="replace").splitlines()
     except OSError:
