@@ -8,11 +8,12 @@ const own = (things, name) => (Object.hasOwn(things, name) ? things[name] : unde
 export const pipelineNamed = (name) => own(state.site.pipelines, name);
 export const logNamed = (name) => pipelineNamed(name) ?? own(state.site.streams, name);
 
-/** The columns that are worth a chart, scores first. */
+/** The columns that are worth a chart: scores first, and then what alarms watch. */
 export function measures(log, key = log.key) {
   const isId = (name) => key.includes(name) || /(^|_)id$/.test(name);
   const names = Object.keys(log.columns).filter((name) => isNumeric(log.columns[name]) && !isOwn(name) && !isId(name));
-  return [...new Set([...(log.scores ?? []).filter((name) => names.includes(name)), ...names])];
+  const first = [...(log.scores ?? []), ...(log.alarms ?? []).flatMap((alarm) => alarm.columns)];
+  return [...new Set([...first.filter((name) => names.includes(name)), ...names])];
 }
 
 /** The pipelines and streams that tell machines apart, the most telling first. */
