@@ -5,6 +5,8 @@ from urllib.parse import urlsplit
 
 from playwright.sync_api import expect
 
+from hil.browser import sign_in
+
 PATIENCE_MS = 30_000
 # The model's first version gives `x` as `y`.
 PLANT = """
@@ -34,15 +36,18 @@ sql = "SELECT item FROM orders"
 MENU = ["Machines", "Alarms", "Rules", "Pipelines", "Rejects", "Models", "Tables", "SQL", "Audit", "Overview"]
 
 
-class Watch:
-    """Collects what no page may do."""
+class Tab:
+    """Signed in. Its `faults` fail any test: a script's error, or a request to another host."""
 
-    def __init__(self, page, link):
+    def __init__(self, browser, link, **options):
+        page = self.page = browser.new_context(**options).new_page()
+        page.set_default_timeout(PATIENCE_MS)
         self.faults, self._host = [], urlsplit(link).netloc
         page.on("pageerror", lambda error: self.faults.append(error.stack or error.message))
         page.on("console", self._logged)
         page.on("request", lambda request: self._asked(request.url))
         page.on("websocket", lambda socket: self._asked(socket.url))
+        sign_in(page, link)
 
     def _logged(self, message):
         # The browser logs each refusal and lost connection. The page shows those, and tests cause them.

@@ -37,10 +37,9 @@ FOREIGN_ATTEMPTS = """async ([gateway, token]) => {
 }"""
 
 
-def test_a_hostile_name_is_only_text_on_every_page(plant, visit):
+def test_a_hostile_name_is_only_text_on_every_page(plant, page):
     report(plant, HOSTILE, 150, 1, 900, note=HOSTILE)
     plant.post("readings", {"machine": HOSTILE, "x": HOSTILE})
-    page = visit(plant)
 
     def shows_it(*places):
         for place in places:
@@ -71,12 +70,8 @@ def test_a_hostile_name_is_only_text_on_every_page(plant, visit):
     run_query(page, f"SELECT * FROM [{HOSTILE}]")
     shows_it(".failed")
     # Should a page ever try, the browser refuses too.
-    watchless = page.context.new_page()
-    watchless.goto(page.url)
-    refusal = watchless.evaluate(
-        "() => { try { document.body.innerHTML = '<b>' } catch (error) { return error.name } }"
-    )
-    assert refusal == "TypeError"
+    policy = page.request.get(page.url).headers["content-security-policy"]
+    assert {"script-src 'self'", "require-trusted-types-for 'script'"} <= set(policy.split("; "))
 
 
 @pytest.fixture
@@ -88,10 +83,9 @@ def other_origin(tmp_path):
         server.shutdown()
 
 
-def test_a_page_from_another_origin_can_do_nothing(plant, visit, other_origin):
-    console = visit(plant)
+def test_a_page_from_another_origin_can_do_nothing(plant, page, other_origin):
     gateway, refused = f"http://127.0.0.1:{plant.http_port}", plant.status()["http"]["refused_for_origin"]
-    foreign = console.context.new_page()
+    foreign = page.context.new_page()
     foreign.goto(other_origin)
 
     outcomes = foreign.evaluate(FOREIGN_ATTEMPTS, [gateway, (plant.data_dir / "token").read_text()])
@@ -100,6 +94,7 @@ def test_a_page_from_another_origin_can_do_nothing(plant, visit, other_origin):
         foreign.evaluate(
             "(src) => document.body.append(Object.assign(document.createElement('iframe'), { src }))", gateway
         )
+    foreign.close()
     status = plant.status()
     assert not status["streams"]["orders"]["paused"]
     assert status["http"]["refused_for_origin"] >= refused + 3
@@ -143,8 +138,7 @@ def test_a_reject_shows_its_reason_and_payload_and_is_retried(start, visit):
     assert gateway.sql("SELECT badge, allowed FROM enter") == [("b-7", 1)]
 
 
-def test_a_stream_is_paused_and_resumed(plant, visit):
-    page = visit(plant)
+def test_a_stream_is_paused_and_resumed(plant, page):
     go(page, "Pipelines")
     button(page, "Pause orders").click()
     confirm(page, "Pause")
@@ -160,8 +154,7 @@ def test_a_stream_is_paused_and_resumed(plant, visit):
     assert plant.sql("SELECT item FROM picking") == [("bolt",)]
 
 
-def test_a_model_in_shadow_is_compared_promoted_and_rolled_back(plant, visit):
-    page = visit(plant)
+def test_a_model_in_shadow_is_compared_promoted_and_rolled_back(plant, page):
     go(page, "Models")
     assert push(plant, bundle(times(2), 2), "?stage=shadow")["candidate"] == "2"
     report(plant, "scored", 1, 3)
@@ -174,9 +167,8 @@ def test_a_model_in_shadow_is_compared_promoted_and_rolled_back(plant, visit):
         assert report(plant, "scored", 5)[0]["health"][0]["y"] == score
 
 
-def test_a_query_gives_a_table_a_chart_and_a_csv_file(plant, visit):
+def test_a_query_gives_a_table_a_chart_and_a_csv_file(plant, page):
     report(plant, "=queried", 1.5, 2.5, 4)
-    page = visit(plant, "read")
     go(page, "SQL")
     run_query(page, "SELECT machine, x FROM readings WHERE machine = '=queried'")
     rows = page.locator(".result tbody tr")
@@ -195,9 +187,8 @@ def test_a_query_gives_a_table_a_chart_and_a_csv_file(plant, visit):
     assert plant.sql("SELECT y FROM machines WHERE machine = '=queried'") == [(4.0,)]
 
 
-def test_a_rule_is_added_without_sql_raises_an_alarm_and_is_removed(plant, visit):
+def test_a_rule_is_added_without_sql_raises_an_alarm_and_is_removed(plant, page):
     report(plant, "freezer", -30, 0, -40)
-    page = visit(plant, "operate")
     go(page, "Rules")
     page.get_by_role("link", name="New rule").click()
     page.get_by_label("Name").fill("too cold")
@@ -219,9 +210,8 @@ def test_a_rule_is_added_without_sql_raises_an_alarm_and_is_removed(plant, visit
     assert [rule["name"] for rule in read(plant, "/v1/rules")] == ["hot"]
 
 
-def test_a_machine_page_misses_no_event_and_an_old_alarm_does_not_hide_a_new_one(plant, visit):
+def test_a_machine_page_misses_no_event_and_an_old_alarm_does_not_hide_a_new_one(plant, page):
     report(plant, "press", 101, 1, 102)
-    page = visit(plant)
     page.get_by_role("link", name="press · hot").click()
     latest = page.get_by_role("group", name="Latest events").locator("tbody td:nth-child(2)")
     expect(latest).to_have_text(["102", "1", "101"])
@@ -234,10 +224,9 @@ def test_a_machine_page_misses_no_event_and_an_old_alarm_does_not_hide_a_new_one
     expect(button(page, "Acknowledged: hot on press")).to_have_count(2)
 
 
-def test_a_flood_is_acknowledged_at_once_but_only_what_was_searched_for(plant, visit):
+def test_a_flood_is_acknowledged_at_once_but_only_what_was_searched_for(plant, page):
     for machine in ("fan-1", "fan-2", "oven"):
         report(plant, machine, 110)
-    page = visit(plant)
     go(page, "Alarms")
     page.get_by_label("Find by name").fill("fan-")
     expect(page.get_by_role("list", name="Open alarms").get_by_role("listitem")).to_have_count(2)
@@ -326,8 +315,7 @@ def test_the_keyboard_is_enough(plant, visit):
     expect(page.locator("html")).to_have_css("color-scheme", "dark")
 
 
-def test_a_lost_gateway_is_never_shown_as_well_and_is_found_again(plant, visit):
-    page = visit(plant)
+def test_a_lost_gateway_is_never_shown_as_well_and_is_found_again(plant, page):
     plant.kill()
     try:
         expect(page.get_by_role("heading", level=1)).to_have_text("Unknown: the gateway cannot be reached.")

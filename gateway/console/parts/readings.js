@@ -12,7 +12,7 @@ const ROWS_FETCHED = 600;
 const ROWS_KEPT = 1500;
 const ROWS_LISTED = 8;
 const MOST_CHARTS = 12;
-const MS_BETWEEN_FILLINGS = 2000;
+const MS_BETWEEN_FILLINGS = 1000;
 const MOST_EVENTS_SEARCHED = 250000;
 
 /** `machine` has `by`, `key`, `rules`, `periods()`, the `spans` of its readings in time, and perhaps `around`. */
