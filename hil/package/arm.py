@@ -19,7 +19,7 @@ CPU part	: 0xd08
 CPU revision	: 3
 
 """
-_READING = {"pump": "pump-1", "vibration": 4.2, "temperature": 66, "current": 12, "flow": 35}
+_READING = {"pump": "pump-1", "vibration": 2.8, "temperature": 58, "current": 12, "flow": 38}
 _SECONDS_TO_START = 300
 
 
@@ -34,7 +34,7 @@ def check_arm(package: Path, distribution: str, folder: Path) -> str:
     native, emulated = (Gateway.from_example(folder / name, "pump") for name in ("native", "emulated"))
     emulated.command = tethered([find("qemu-aarch64"), "-cpu", "cortex-a72", "-L", root, python, "-Pm", "gateway"])
     expected, risk = _risk(native), _risk(emulated)
-    require(0 < risk < 1 and abs(risk - expected) < 1e-5, f"arm64 scores {risk}, and this machine {expected}")
+    require(0.1 < risk < 0.9 and abs(risk - expected) < 1e-5, f"arm64 scores {risk}, and this machine {expected}")
     return f"it scores {risk:.5f}, as this machine does"
 
 

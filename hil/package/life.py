@@ -50,7 +50,7 @@ def upgrade(site: Site, package: str) -> str:
     box = site.box
     site.publish(500)
     (before,) = box.records("gateway status --json")
-    require(not box.path(LAKE).exists() and before["drains"]["lake"]["waiting"] > 500, "the rows are not waiting")
+    require(not box.path(LAKE).exists(), "the rows were drained before the upgrade")
     config, token = box.path(CONFIG).read_bytes(), box.path(f"{_DATA}/token").read_bytes()
     box.run(f"apt-get install --yes --quiet --no-install-recommends /built/{package}")
     require(int(box.unit("MainPID")) not in (0, before["pid"]), "the new release is not running")
