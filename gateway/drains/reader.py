@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from gateway.values import INT_MAX, Columns, quoted
 
 _PAGE_BYTES, _PAGE_ROWS, _ROWS_AT_FIRST = 2 * 2**20, 4_096, 16
 _BYTES_OF_A_NUMBER = 8
+_STRICT: dict[str, type] = {"INTEGER": int, "REAL": float, "TEXT": str, "BLOB": bytes}
 
 
 class Flood(Exception):
@@ -48,12 +50,20 @@ class Reader:
                 raise Flood(after)
             until = self._step(feed, after, span.until, _PAGE_BYTES)[0]
             failed: list[tuple[Sequence[Any], str]] = []
+            known = self._strict_types(feed)
             if rows := self._rows(feed, after, until, failed):
-                page = conformed(columns, _as_page(feed, span, gateway, rows), refusals)
+                # A reload may have changed them meanwhile.
+                known = dict(known.items() & self._strict_types(feed).items())
+                page = conformed(columns, _as_page(feed, span, gateway, rows), refusals, known)
                 if page[0]:
                     yield page
             refusals += [Refusal([each[0] for each in _as_page(feed, span, gateway, [r])], why) for r, why in failed]
             after = until
+
+    def _strict_types(self, feed: Feed) -> dict[str, type]:
+        query = "SELECT c.name, c.type FROM pragma_table_list(?) t, pragma_table_info(t.name) c WHERE t.strict"
+        declared = self.db.execute(query, (feed.log,))
+        return {ROW_ID: str, GATEWAY: str} | {name: _STRICT[kind] for name, kind in declared if kind in _STRICT}
 
     def _step(self, feed: Feed, after: int, until: int, most_bytes: int) -> tuple[int, int]:
         sizes = [
@@ -114,7 +124,8 @@ def sent_columns(feed: Feed) -> Columns:
 
 
 def _as_page(feed: Feed, span: Span, gateway: str, rows: Sequence[Sequence[Any]]) -> Page:
-    columns = dict(zip(feed.columns, zip(*rows, strict=True), strict=True))
+    values, width = list(chain.from_iterable(rows)), len(feed.columns)
+    columns = {name: values[place::width] for place, name in enumerate(feed.columns)}
     head = f"{span.origin}-{span.source}-"
     if "_n" in columns:
         pairs = zip(columns["_seq"], columns["_n"], strict=True)

@@ -1,7 +1,7 @@
 """Upstream has a type for each column. SQLite has one for each value, and an expression may give any."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gateway.drains.destination import Page, Refusal
@@ -15,12 +15,15 @@ def sent_kinds(columns: Columns) -> Columns:
     return {name: "text" if kind == "any" else kind for name, kind in columns.items()}
 
 
-def conformed(columns: Columns, page: Page, refusals: list[Refusal]) -> Page:
-    """The page, with each value of its column's kind. A row for which that would lose something is refused."""
+def conformed(columns: Columns, page: Page, refusals: list[Refusal], known: Mapping[str, type] | None = None) -> Page:
+    """The page, with each value of its column's kind. A row for which that would lose something is refused.
+
+    `known` has the columns whose values are sure to be of one type, or NULL.
+    """
     faults: dict[int, str] = {}
     fitted = list(page)
     for place, (name, kind) in enumerate(columns.items()):
-        if _fits(kind, page[place]):
+        if _fits(kind, page[place], known.get(name) if known else None):
             continue
         fitted[place] = values = list(page[place])
         for at, value in enumerate(values):
@@ -34,8 +37,8 @@ def conformed(columns: Columns, page: Page, refusals: list[Refusal]) -> Page:
     return [[value for at, value in enumerate(column) if at not in faults] for column in fitted]
 
 
-def _fits(kind: Kind, values: Sequence[Any]) -> bool:
-    if not {*map(type, values)} <= {_TYPES[kind], _NULL}:
+def _fits(kind: Kind, values: Sequence[Any], known: type | None) -> bool:
+    if known is not _TYPES[kind] and not {*map(type, values)} <= {_TYPES[kind], _NULL}:
         return False
     if kind == "float":
         return math.isfinite(sum(filter(None, values)))
