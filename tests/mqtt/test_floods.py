@@ -98,10 +98,9 @@ def test_costly_filters_take_several_batches_and_keep_their_order(shared, join, 
     client = join(shared)
     client.send(*(raw.publish(V5, f"{name}/{n}", "kept", qos=0, retain=True) for n in range(3_000)))
     client.settle()
-    filters = ["+/none"] * 100 + [f"{name}/7", f"{name}/live"]
+    filters = [f"{name}/7", *["+/none"] * 100, f"{name}/live"]
     client.send(raw.subscribe(V5, filters), raw.publish(V5, f"{name}/live", "after", qos=0))
-    assert client.expect(raw.SUBACK).codes == [1] * 102
-    assert client.payloads() == [b"kept", b"after"]
+    assert (client.read().payload, client.read().codes, client.read().payload) == (b"kept", [1] * 102, b"after")
 
 
 def test_filters_wills_and_packet_ids_share_one_limit(start, dial, join):
