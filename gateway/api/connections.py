@@ -7,11 +7,12 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from aiohttp import web
+from aiohttp import EMPTY_PAYLOAD, StreamReader, web
 
 from gateway.api.origins import HEADERS
 from gateway.api.replies import error_reply
 from gateway.config.network import Http
+from gateway.crowd import Crowd
 from gateway.times import SECOND
 from gateway.tls import Certificate
 
@@ -19,6 +20,9 @@ log = logging.getLogger(__name__)
 
 _SECONDS_IDLE = 75
 _SECONDS_AFTER_FAILED_ACCEPT = 1
+_LARGEST_HEAD, _READ_SIZE = 32 * 2**10, 16 * 2**10
+# Requests that a connection with no token may send ahead of their answers.
+_MOST_AHEAD = 4
 _BACKLOG, _ACCEPTS_PER_TURN = 1_024, 16
 # The kernel ends a connection whose other end has vanished, or has taken nothing, for two minutes.
 _TCP_OPTIONS = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 15, socket.TCP_USER_TIMEOUT: 120_000}
@@ -29,7 +33,16 @@ class Connection(web.RequestHandler):
 
     def __init__(self, listener: "Listener", server: web.Server, accepted: socket.socket) -> None:
         loop = asyncio.get_running_loop()
-        super().__init__(server, loop=loop, access_log=None, keepalive_timeout=_SECONDS_IDLE)  # type: ignore[arg-type]
+        # `read_bufsize` is also how much of a compressed body is expanded before the token has been seen.
+        super().__init__(
+            server,
+            loop=loop,
+            access_log=None,  # type: ignore[arg-type]
+            keepalive_timeout=_SECONDS_IDLE,
+            read_bufsize=2 * _READ_SIZE,
+        )
+        self._body: StreamReader = EMPTY_PAYLOAD
+        self._head_size = 0
         self._listener, self._socket = listener, accepted
         self.has_shown_token = False
         self._answering: asyncio.Task[object] | None = None
@@ -45,8 +58,11 @@ class Connection(web.RequestHandler):
         if not self.has_shown_token:
             self.has_shown_token = has_token
             self._deadline.cancel()
-            if not has_token:
+            if has_token:
+                self._listener.strangers.discard(self)
+            else:
                 self._deadline = self._loop.call_later(_SECONDS_IDLE, self._time_out)
+                self._limit_strangers()
 
     @contextmanager
     def only_while_awaited(self) -> Iterator[None]:
@@ -59,6 +75,26 @@ class Connection(web.RequestHandler):
         finally:
             self._is_work_dispensable = False
 
+    def data_received(self, data: bytes) -> None:
+        """aiohttp limits each header, but would hold two megabytes of them."""
+        at = 0
+        while self._body.is_eof() and not (self._upgraded or self._close or self._force_close):
+            requests, piece = self._request_count, data[at : (at := at + _READ_SIZE)]
+            super().data_received(piece)
+            if self._request_count > requests:
+                self._body, self._head_size = self._messages[-1][1], 0
+            elif len(self._messages) <= _MOST_AHEAD:  # with a longer queue, whole requests may lie unread
+                self._head_size += len(piece)
+            if self._head_size > _LARGEST_HEAD:
+                self._listener.malformed += 1
+                self.drop()
+                return
+            if at >= len(data):
+                break
+        else:
+            super().data_received(data[at:])
+        self._limit_strangers()
+
     def drop(self) -> None:
         self.forget()
         if self.transport:
@@ -70,22 +106,32 @@ class Connection(web.RequestHandler):
     def forget(self) -> None:
         self._deadline.cancel()
         self._listener.connections.pop(self, None)
+        self._listener.strangers.discard(self)
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self.forget()
         if self._is_work_dispensable and self._answering:
             self._answering.cancel()
         super().connection_lost(exc)
+        # It refers back to the connection, which with its last answer would wait for the garbage collector.
+        self._body = EMPTY_PAYLOAD
 
     def handle_error(
         self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
     ) -> web.StreamResponse:
         if status >= 500:
             return super().handle_error(request, status, exc, message)
+        self._listener.malformed += 1
         # aiohttp would log and echo the line at fault, which may hold a token.
         response = error_reply(status, "this is not valid HTTP, or a header is too long", HEADERS)
         response.force_close()
         return response
+
+    def _limit_strangers(self) -> None:
+        if len(self._messages) > _MOST_AHEAD and self.is_busy and not self.has_shown_token:
+            self._listener.turned_away += 1
+            self._messages.clear()
+            self.drop()
 
     def _time_out(self) -> None:
         self._listener.timed_out += 1
@@ -97,7 +143,9 @@ class Listener:
         self.config, self.certificate = config, certificate
         # Oldest first.
         self.connections: dict[Connection, None] = {}
-        self.timed_out = self.turned_away = 0
+        # Those that have shown no token.
+        self.strangers: Crowd[Connection] = Crowd()
+        self.timed_out = self.turned_away = self.malformed = 0
         self._sockets: list[socket.socket] = []
         self._greetings: set[asyncio.Task[None]] = set()
         self._loop = asyncio.get_running_loop()
@@ -137,7 +185,7 @@ class Listener:
     def _accept(self, listening: socket.socket) -> None:
         for _ in range(_ACCEPTS_PER_TURN):
             try:
-                accepted, _address = listening.accept()
+                accepted, address = listening.accept()
             except (BlockingIOError, ConnectionError):
                 return
             except OSError as error:
@@ -147,6 +195,7 @@ class Listener:
                 return
             if self._make_room():
                 self.connections[connection := Connection(self, self._server, accepted)] = None
+                self.strangers.add(connection, address[0])
                 self._greetings.add(task := asyncio.create_task(self._greet(connection, accepted)))
                 task.add_done_callback(self._greetings.discard)
             else:
@@ -157,7 +206,7 @@ class Listener:
             return True
         self.turned_away += 1
         log.warning("http.max_connections, %d, is reached", self.config.max_connections)
-        strangers = (each for each in self.connections if not each.has_shown_token)
+        strangers = iter(self.strangers.longest_line() if self.strangers else ())
         idle = (each for each in self.connections if not each.is_busy)
         if leaving := next(strangers, None) or next(idle, None):
             leaving.drop()

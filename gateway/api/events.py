@@ -1,6 +1,7 @@
 """The route by which events are posted."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import msgspec
 from aiohttp import web
@@ -13,6 +14,9 @@ from gateway.daemon.runner import Runner
 from gateway.decode.json_format import as_strict_json
 from gateway.errors import suggest
 from gateway.topics import is_topic
+
+# A list with no more commas than this takes little memory, however many items it has.
+_FEW_COMMAS = 100_000
 
 
 class EventQuery(msgspec.Struct):
@@ -39,7 +43,7 @@ class EventRoutes:
         body = await request.read()
         events = None if stream.takes_lists else _split_list(body)
         if events is not None and len(events) > MOST_EVENTS_PER_REQUEST:
-            return error_reply(413, f"the list has {len(events):,} events; the limit is {MOST_EVENTS_PER_REQUEST:,}")
+            return error_reply(413, f"the list has too many events; the limit is {MOST_EVENTS_PER_REQUEST:,}")
         answers = await self.requests.submit(origin, [body] if events is None else [bytes(raw) for raw in events])
         shown = [{"error": answer} if isinstance(answer, str) else answer for answer in answers]
         status = 202 if any(answer is HELD for answer in answers) else 200
@@ -49,12 +53,25 @@ class EventRoutes:
 
 
 def _split_list(body: bytes) -> list[msgspec.Raw] | None:
-    """None if the body is one event. So is a broken list, which lands in `rejects` whole."""
+    """None if the body is one event. So is a broken list, which lands in `rejects` whole.
+
+    Of a list that is too long, it may give only one item more than the limit.
+    """
     if not body.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"["):
         return None
     for mend in (bytes, as_strict_json):
         try:
-            return msgspec.json.decode(mend(body), type=list[msgspec.Raw])
+            if (text := mend(body)).count(b",") <= _FEW_COMMAS:
+                return msgspec.json.decode(text, type=list[msgspec.Raw])
+            items = msgspec.structs.astuple(msgspec.json.decode(text, type=_first_items()))
+            return [item for item in items if item is not None]
         except (ValueError, RecursionError):
             continue
     return None
+
+
+@cache
+def _first_items() -> type[msgspec.Struct]:
+    """Decoding into it passes over the items for which it has no place."""
+    places = [(f"item{n}", msgspec.Raw, None) for n in range(MOST_EVENTS_PER_REQUEST + 1)]
+    return msgspec.defstruct("FirstItems", places, array_like=True)

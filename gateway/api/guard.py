@@ -15,6 +15,7 @@ from gateway.access.audit import Entry, Trail
 from gateway.access.gist import cut, gist, gist_of_json
 from gateway.access.keyring import Grant, Keyring
 from gateway.access.roles import covers
+from gateway.api.bodies import SMALL_BODY, Bodies
 from gateway.api.caller import CALLER
 from gateway.api.catalog import route_of
 from gateway.api.connections import Connection
@@ -27,6 +28,8 @@ from gateway.errors import ConfigError, GatewayError
 log = logging.getLogger(__name__)
 
 _SUBPROTOCOL_PREFIX = "bearer."
+# A connection begins with less, which would slow a large body on a busy gateway.
+_TRUSTED_READ_SIZE = 256 * 2**10
 _NO_TOKEN = "send `Authorization: Bearer TOKEN`; the token is http.token, or in the file data_dir/token"
 _WRONG_TOKEN = "the token is wrong, or has expired or been revoked"
 _FOREIGN = "pages from another origin are refused; a reverse proxy must pass on the Host header, with its port"
@@ -36,10 +39,25 @@ class Guard:
     def __init__(self, keyring: Keyring, trail: Trail, max_body_size: int) -> None:
         self._keyring, self._trail, self._max_body_size = keyring, trail, max_body_size
         self._running: dict[asyncio.Task[object], tuple[web.Request, Route, Grant]] = {}
-        self.counts = Counter(wrong_tokens=0, refused_for_role=0, refused_for_origin=0)
+        self.counts = Counter(wrong_tokens=0, refused_for_role=0, refused_for_origin=0, bodies_too_large=0)
+        self.bodies = Bodies(max_body_size)
 
     @web.middleware
     async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            response = await self._admit(request, handler)
+        finally:
+            # An idle connection keeps its last request.
+            request._read_bytes = None
+        if response.status == 413:
+            self.counts["bodies_too_large"] += 1
+        if not request.content.is_eof() and "Content-Encoding" in request.headers:
+            # Otherwise the rest would be expanded, only to be thrown away.
+            response.force_close()
+            request.protocol.close()
+        return response
+
+    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         connection, token = cast(Connection, request.protocol), _token(request)
         caller = self._keyring.find(token) if token else None
         connection.begin_request(caller is not None)
@@ -110,13 +128,21 @@ class Guard:
                 await self._note_stranger(request, route, error or "")
 
     async def _answer(self, request: web.Request, route: Route, handler: Handler) -> web.StreamResponse:
-        limit = self._max_body_size
+        limit = self._max_body_size if route.role else min(self._max_body_size, SMALL_BODY)
         try:
             if (request.content_length or 0) > limit and not route.is_upload:
                 raise web.HTTPRequestEntityTooLarge(limit, request.content_length or 0)
-            return await handler(request)
+            if self.bodies.is_small(request):
+                return await handler(request)
+            if route.role and "Content-Encoding" not in request.headers:
+                request.content.set_read_chunk_size(_TRUSTED_READ_SIZE)
+            if route.is_upload:
+                return await handler(request)
+            async with self.bodies.holding(request, limit):
+                return await handler(request)
         except web.HTTPRequestEntityTooLarge:
-            return error_reply(413, f"the body is over http.max_body_size, {limit:,} bytes")
+            name = "http.max_body_size" if limit == self._max_body_size else "the limit of this route"
+            return error_reply(413, f"the body is over {name}, {limit:,} bytes")
         except web.RequestPayloadError:
             return error_reply(400, "the body cannot be read: check its Content-Encoding")
         except web.HTTPClientError as error:

@@ -88,6 +88,8 @@ class HttpServer:
             "connections": len(self.listener.connections),
             "connections_timed_out": self.listener.timed_out,
             "connections_turned_away": self.listener.turned_away,
+            "malformed_requests": self.listener.malformed,
+            "bodies_turned_away": self._guard.bodies.turned_away,
             "events_turned_away": self._requests.refused,
             "queries_turned_away": self._sql.queries.turned_away,
             "sessions": len(self._keyring.sessions()),
