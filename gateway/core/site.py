@@ -53,7 +53,12 @@ class Site:
         self.sandbox = Sandbox()
         self.catalog = self.sandbox.catalog
         with located(file=str(settings.file)):
-            self._compile()
+            try:
+                self._compile()
+            except RecursionError:
+                raise ConfigError(
+                    "an SQL expression is too long", "Shorten it, as with IN for a chain of ORs."
+                ) from None
 
     def downstream(self, stream: str) -> list[Pipeline]:
         return [pipeline for pipeline in self.pipelines.values() if self.streams[stream] in pipeline.streams]

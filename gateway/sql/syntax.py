@@ -156,7 +156,8 @@ def tokenize(text: str) -> list[Token]:
         is_clause = (
             token.token_type == TokenType.WINDOW and following[1:] == [TokenType.ALIAS, TokenType.L_PAREN]
         ) or (token.token_type == TokenType.OFFSET and any(each.token_type == TokenType.LIMIT for each in tokens[:at]))
-        if token.token_type in _PLAIN_NAMES and token.text.isalpha() and not is_clause:
+        is_parameter = at and tokens[at - 1].token_type == TokenType.COLON and tokens[at - 1].end + 1 == token.start
+        if (token.token_type in _PLAIN_NAMES or is_parameter) and token.text.isalpha() and not is_clause:
             token.token_type = TokenType.VAR
     return tokens
 

@@ -1,5 +1,8 @@
 import json
 
+import pytest
+
+from gateway.errors import ConfigError
 from tests.core.bench import SECOND, T0
 
 
@@ -121,3 +124,17 @@ def test_at_the_end_of_the_input_a_hold_that_has_run_out_is_raised(bench):
     gateway.feed(*readings(10), *readings(10, k="b", first=4))
     gateway.finish()
     assert history(gateway) == [("a", 30, None)]
+
+
+def test_a_condition_can_name_columns_that_are_keywords(bench):
+    names = ["on", "order", "group", "index", "from", "null"]
+    selected = ", ".join(f'x AS "{name}"' for name in names)
+    alarm = "{{ key = 'k', when = '{}' }}".format(" AND ".join(f'"{name}" > 9' for name in names))
+    gateway = bench(site(alarm).replace('"SELECT k, x FROM s"', f"'SELECT k, {selected} FROM s'"))
+    gateway.feed(*readings(1, 10, 1))
+    assert history(gateway) == [("a", 10, 20)]
+
+
+def test_a_condition_of_thousands_of_terms_is_refused_in_words(bench):
+    with pytest.raises(ConfigError, match=r"too long|too large|too deeply"):
+        bench(site(f"{{ when = '{' OR '.join(['x = 1'] * 3_000)}' }}"))
