@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import SecretStr
 
+from gateway.config.packaged import to_read
 from gateway.config.polling import HttpAccessKeys
 from gateway.errors import ConfigError
 
@@ -16,7 +17,7 @@ def read_secret(key: str, written: SecretStr | None, file: Path | None) -> str:
     try:
         return file.read_text(encoding="utf-8-sig").rstrip("\r\n")
     except OSError as error:
-        cause, fix = f"cannot read {file}: {error.strerror}", "Paths are relative to this file."
+        cause, fix = f"cannot read {file}: {error.strerror}", to_read(error)
     except UnicodeDecodeError:
         cause, fix = f"{file} is not UTF-8 text", ""
     raise ConfigError(cause, fix, f"{key}_file")

@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Literal
 from urllib.parse import quote
 
+from gateway.config.packaged import to_read
 from gateway.config.s3 import S3Keys
 from gateway.errors import ConfigError
 
@@ -79,7 +80,7 @@ def _credential(keys: S3Keys, section: str) -> "S3Credential | None":
         try:
             secret = file.read_text(encoding="utf-8-sig", errors="replace")
         except OSError as error:
-            cause, fix = f"cannot read {file}: {error.strerror}", "Paths are relative to this file."
+            cause, fix = f"cannot read {file}: {error.strerror}", to_read(error)
             raise ConfigError(cause, fix, f"{section}.secret_access_key_file") from None
     elif keys.secret_access_key:
         secret = keys.secret_access_key.get_secret_value()

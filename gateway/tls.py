@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gateway.config.network import Http, ListenerTls, ServerTls
+from gateway.config.packaged import to_read
 from gateway.errors import ConfigError
 
 _FIRST_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----(.*?)-----END", re.DOTALL)
@@ -72,6 +73,4 @@ def _loading(key: str, *files: Path | None) -> Iterator[None]:
         names = " and ".join(file.name for file in files if file)
         raise ConfigError(f"{names} cannot be used: {error.reason or 'not PEM'}", fix, key) from None
     except OSError as error:
-        raise ConfigError(
-            f"cannot read {error.filename}: {error.strerror}", "Paths are relative to this file.", key
-        ) from None
+        raise ConfigError(f"cannot read {error.filename}: {error.strerror}", to_read(error), key) from None

@@ -21,13 +21,14 @@ def data_dir_in(backup: Reader, file: Path) -> Path:
     with tempfile.TemporaryDirectory() as folder:
         write_steps(copy := Path(folder, "gateway.toml"), backup.steps(name), 0o600)
         try:
-            data_dir = load_settings(copy).data_dir
+            return load_settings(file, copy).data_dir.resolve()
         except ConfigError as error:
             error.file = f"{name} in {backup.file}"
             raise
-    if data_dir.is_relative_to(folder):
-        data_dir = file.parent / data_dir.relative_to(folder)
-    return data_dir.resolve()
+
+
+def differs(backup: Reader, file: Path) -> bool:
+    return b"".join(backup.steps(CONFIG + backup.manifest.configuration)) != file.read_bytes()
 
 
 def refuse_unless_writable(file: Path) -> None:

@@ -18,6 +18,7 @@ from gateway.backups.contents import IDENTITY, OF_THE_DATABASE, OF_THE_GATEWAY, 
 from gateway.backups.owners import acting_as, owner_of
 from gateway.backups.room import Room, scratch_folder, usual_reserve
 from gateway.backups.stale import mark_restored
+from gateway.config import packaged
 from gateway.errors import GatewayError
 from gateway.store import damage
 from gateway.store.damage import Damaged
@@ -116,7 +117,8 @@ def _reported(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def _owning(data_dir: Path) -> Iterator[None]:
-    with _reported(data_dir), acting_as(*owner_of(data_dir)), locked(data_dir):
+    fix = "Stop it first" + (": `sudo systemctl stop edge-gateway`." if data_dir == packaged.DATA_DIR else ".")
+    with _reported(data_dir), acting_as(*owner_of(data_dir)), locked(data_dir, fix):
         yield
 
 

@@ -47,7 +47,9 @@ def backup(
         report = {"file": str(made.file), "bytes": made.file.stat().st_size} | _described(made.manifest)
         print_json(report | {"snapshot_seconds": round(made.snapshot_seconds, 3), "warnings": made.warnings})
     elif made.file:
-        print(f"wrote {made.file}: {in_mebibytes(made.file.stat().st_size)}, verified, as of {made.manifest.time}")
+        size = made.file.stat().st_size
+        shown = in_mebibytes(size) if size >= 2**20 else f"{size / 2**10:,.0f} KiB"
+        print(f"wrote {made.file}: {shown}, verified, as of {made.manifest.time}")
         print("It holds the gateway's keys: keep it private, and on another disk.")
 
 
@@ -99,6 +101,7 @@ def _check(file: Path) -> tuple[dict[str, Any], list[str]]:
 
 def _restore(file: Path, config: Path | None, replace: bool, with_config: bool) -> tuple[dict[str, Any], list[str]]:
     from gateway.backups import archive, configuration, restoring
+    from gateway.config import packaged
     from gateway.config.load import DEFAULT_FILES, load_settings
 
     config = config or next((path for path in DEFAULT_FILES if path.exists()), DEFAULT_FILES[0])
@@ -107,6 +110,7 @@ def _restore(file: Path, config: Path | None, replace: bool, with_config: bool) 
         if placed:
             configuration.refuse_unless_writable(placed)
         data_dir = configuration.data_dir_in(reader, placed) if placed else load_settings(config).data_dir
+        differs = not placed and configuration.differs(reader, config)
         outcome = restoring.restore(reader, data_dir, replace, placed)
     manifest = reader.manifest
     absent = [f"/{name}" for name in manifest.under(archive.ELSEWHERE) if not os.access(f"/{name}", os.F_OK)]
@@ -118,9 +122,10 @@ def _restore(file: Path, config: Path | None, replace: bool, with_config: bool) 
     }
     lines = [f"restored {data_dir}: {_origin(manifest)}", *_told(outcome)]
     lines += [f"wrote {placed}, and the files beside it that it names"] if placed else []
+    lines += [f"{config} was kept; the backup's differs, and --with-config puts that in place"] * differs
     lines += [f"kept a former file as {each}" for each in outcome.kept_configuration]
     lines += [f"{name} is missing here; the backup has it as {archive.ELSEWHERE}{name[1:]}" for name in absent]
-    return report, [*lines, f"Next: gateway run -c {config}"]
+    return report, [*lines, f"Next: {packaged.start_command(config)}"]
 
 
 def _go_on(config: Path | None, empty: bool, replace: bool) -> tuple[dict[str, Any], list[str]]:

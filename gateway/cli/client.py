@@ -27,8 +27,7 @@ class Unreachable(GatewayError):
 
 class NotRunning(Unreachable):
     def __init__(self, settings: Settings) -> None:
-        is_packaged = settings.data_dir == packaged.DATA_DIR
-        command = "systemctl start edge-gateway" if is_packaged else f"gateway run -c {settings.file}"
+        command = packaged.start_command(settings.file)
         super().__init__(f"no gateway is running on {settings.data_dir}\n  Start it with `{command}`.")
 
 

@@ -1,5 +1,6 @@
 """`gateway demo`: a real daemon, and simulated devices that talk to it over MQTT."""
 
+import os
 import sys
 import time
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ from gateway.cli.client import operate, running_daemon
 from gateway.cli.demo_gateways import DemoGateway, demo_folder, stop_as_on_ctrl_c
 from gateway.cli.output import as_cell
 from gateway.cli.publisher import Credentials, Publisher
+from gateway.config import packaged
 from gateway.config.load import load_settings
 from gateway.config.settings import Settings
 from gateway.errors import ConfigError
@@ -60,7 +62,7 @@ def play(gateways: Mapping[str, Settings], devices: Devices, seconds: float | No
     published = [TopicPattern(topic) for topic in topics if topic]
     alarms = ["alarms/#"] if any(pipeline.alarm for pipeline in settings.pipelines.values()) else []
     filters = without_overlaps([pattern.filter for pattern in published] + alarms)
-    port, program = running_daemon(settings).mqtt_port, Path(sys.argv[0]).absolute()
+    port, program = running_daemon(settings).mqtt_port, _program()
     print(f"\n{devices.STORY}\nCtrl-C stops it. Meanwhile, in another terminal:\n")
     print(f"  mosquitto_sub -p {port} -v" + "".join(f" -t '{each}'" for each in filters))
     if len(gateways) > 1:
@@ -102,3 +104,11 @@ def _show(gateway: str, devices: Devices, _: Any, __: Any, message: MQTTMessage)
 
 def _narrate_alarm(_: str, alarm: dict[str, Any]) -> str:
     return f"ALARM `{alarm['name']}` {alarm['state']} for {alarm['key']} ({alarm['severity']})"
+
+
+def _program() -> str:
+    """This command, as it can be typed in another terminal."""
+    if Path(sys.executable) == packaged.PYTHON:
+        return "sudo " * (os.geteuid() == 0) + "gateway"
+    program = Path(sys.argv[0]).absolute()
+    return f"{sys.executable} -m gateway" if program.name == "__main__.py" else str(program)

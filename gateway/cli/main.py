@@ -92,9 +92,15 @@ def init(
 def check(config: ConfigFile = None, as_json: AsJson = False) -> None:
     """Validate the configuration, its SQL and its models, and say how each pipeline will run."""
     from gateway.cli.check import run_check
+    from gateway.config import packaged
     from gateway.config.load import load_settings
 
-    run_check(load_settings(config), as_json)
+    settings = load_settings(config)
+    if packaged.is_its_config(settings.file):
+        # Root can read files that the service cannot, the configuration itself among them.
+        packaged.become_service_user(settings.data_dir)
+        settings = load_settings(packaged.CONFIG_FILE)
+    run_check(settings, as_json)
 
 
 @app.command()

@@ -27,17 +27,18 @@ Location = tuple[str | int, ...]
 _SOURCE_KINDS = {get_args(each.model_fields["kind"].annotation)[0]: each for each in get_args(AnySource)}
 
 
-def load_settings(file: Path | None = None) -> Settings:
+def load_settings(file: Path | None = None, copy: Path | None = None) -> Settings:
+    """A `copy` is read in the place of the file, which need not be there yet."""
     file = file or next((path for path in DEFAULT_FILES if _may_exist(path)), DEFAULT_FILES[0])
     with located(file=str(file)):
-        written = _read(file)
+        written = _read(copy or file)
         overrides = dict(_overrides(written))
         try:
             settings = _combine(written, overrides)
         except ValidationError as error:
             raise _explain(error.errors(include_input=True), overrides) from None
-    if "data_dir" not in settings.model_fields_set and file.resolve().parent == packaged.CONFIG_FILE.parent:
-        settings.data_dir = packaged.DATA_DIR
+    if "data_dir" not in settings.model_fields_set:
+        settings.data_dir = packaged.default_data_dir(file) or settings.data_dir
     resolve_paths(settings, file.absolute().parent)
     for source in settings.sources.values():
         if port := getattr(source, "port", None):
@@ -83,7 +84,7 @@ def _read(file: Path) -> dict[str, Any]:
         raise ConfigError("no such file", "Name one with -c, or start a site with `gateway init DIR`.") from None
     except OSError as error:
         fix = "Run this with sudo." if isinstance(error, PermissionError) and file == packaged.CONFIG_FILE else ""
-        raise ConfigError(f"cannot be read: {error.strerror}", fix) from None
+        raise ConfigError(f"cannot be read: {error.strerror}", packaged.to_read(error, fix)) from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"line {line} is not UTF-8 text", "Save the file as UTF-8.") from None

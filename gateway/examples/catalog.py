@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
 
+from gateway.config import packaged
 from gateway.errors import ConfigError, GatewayError, suggest
 
 _FOLDER = Path(__file__).parent
@@ -61,9 +62,11 @@ def next_commands(name: str, folder: Path) -> list[str]:
 
 def copy_example(name: str, folder: Path) -> list[Path]:
     files = sorted(file for file in example_folder(name).iterdir() if file.is_file() and file.name not in _NOT_COPIED)
+    is_packaged = packaged.is_its_config(folder / "gateway.toml")
     for file in files:
         if (folder / file.name).exists():
-            raise GatewayError(f"{folder / file.name} already exists, and was left alone\n  Choose another folder.")
+            fix = "Choose another folder" + (f", and copy its files into {folder}." if is_packaged else ".")
+            raise GatewayError(f"{folder / file.name} already exists, and was left alone\n  {fix}")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         return [Path(shutil.copyfile(file, folder / file.name)) for file in files]

@@ -9,6 +9,7 @@ import onnxruntime
 from numpy.typing import NDArray
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
+from gateway.config.packaged import to_read
 from gateway.errors import ConfigError, EventError, ModelHung
 from gateway.scoring.onnx_file import MalformedError, has_external_data
 from gateway.scoring.watchdog import RUN_SECONDS, watched
@@ -84,7 +85,7 @@ def read_model(path: Path) -> bytes:
     except OSError as error:
         raise ConfigError(
             f"cannot read {path}: {error.strerror}",
-            "Check `path`, which is relative to the configuration file, and the file's permissions.",
+            to_read(error, "Check `path`, which is relative to the configuration file, and the file's permissions."),
         ) from error
 
 

@@ -94,7 +94,7 @@ def first_fault(db: sqlite3.Connection, check: str = "integrity_check") -> str |
 
 
 @contextmanager
-def locked(data_dir: Path) -> Iterator[None]:
+def locked(data_dir: Path, fix: str = "Stop it, or set another data_dir.") -> Iterator[None]:
     """Make the folder if need be, and be its only daemon. The kernel frees the lock however we end."""
     try:
         make_folder(data_dir)
@@ -107,8 +107,7 @@ def locked(data_dir: Path) -> Iterator[None]:
         except BlockingIOError:
             lock.seek(0)
             raise GatewayError(
-                f"another gateway (process {lock.read().strip()}) is already running on {data_dir}\n"
-                "  Stop it, or set another data_dir."
+                f"another gateway (process {lock.read().strip()}) is already running on {data_dir}\n  {fix}"
             ) from None
         lock.truncate(0)
         print(os.getpid(), file=lock, flush=True)

@@ -15,6 +15,7 @@ from gateway.cli.batch import prepare_process
 from gateway.cli.batch_report import BatchReport
 from gateway.cli.faults import warn
 from gateway.cli.output import Table, as_cell, print_json
+from gateway.config import packaged
 from gateway.config.load import load_settings
 from gateway.errors import ConfigError, GatewayError
 from gateway.files.recordings import Recording
@@ -72,10 +73,11 @@ def run_train(
         print(f"{'Accepted' if found['accepted'] else 'Not accepted'}: {as_cell(found['why'])}.")
     print(f"Wrote version {bundle.manifest.label} to {output}{'' if key else ', unsigned'}.")
     option = f" -c {shlex.quote(str(config))}" if config else ""
+    sudo = "sudo " * packaged.is_its_config(settings.file)
     if output.resolve() == path.resolve():
-        print(f"Next: gateway reload{option}   (or gateway run, if it is not running)")
+        print(f"Next: {sudo}gateway reload{option}   (or start the gateway, if it is not running)")
     elif key:
-        print(f"Next: gateway model push {shlex.quote(str(output))}{option}")
+        print(f"Next: {sudo}gateway model push {shlex.quote(str(output))}{option}")
     else:
         print(f"Next: make it the `path` of [models.{name}]; or, to push it, train with --key.")
 

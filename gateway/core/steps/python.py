@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from gateway.config.packaged import to_read
 from gateway.core.crashes import Crashes
 from gateway.core.frame import Frame
 from gateway.core.log import Effects
@@ -54,9 +55,7 @@ def load_function(file: Path, name: str) -> Procedure:
     try:
         exec(compile(file.read_bytes(), file, "exec"), vars(module))
     except OSError as error:
-        raise ConfigError(
-            f"cannot read {error.filename}: {error.strerror}", "Paths are relative to this file."
-        ) from None
+        raise ConfigError(f"cannot read {error.filename}: {error.strerror}", to_read(error)) from None
     except (Exception, SystemExit) as error:  # noqa: BLE001 - users' code can raise anything
         raise ConfigError(f"cannot be loaded: {_describe(error, file)}") from None
     finally:

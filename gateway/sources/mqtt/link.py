@@ -18,6 +18,7 @@ from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 
 from gateway.config.network import MqttSource
+from gateway.config.packaged import to_read
 from gateway.errors import ConfigError
 from gateway.sources.mqtt.client import SUCCESS, LeanClient
 from gateway.times import SECOND
@@ -43,7 +44,7 @@ class Login:
                 self.password = config.password_file.read_text(encoding="utf-8").rstrip("\r\n")
             except OSError as error:
                 cause = f"cannot read {config.password_file}: {error.strerror}"
-                raise ConfigError(cause, "Paths are relative to this file.", key) from None
+                raise ConfigError(cause, to_read(error), key) from None
             except UnicodeDecodeError:
                 # Its message quotes a byte of the password.
                 raise ConfigError(f"{config.password_file} is not UTF-8 text", key=key) from None

@@ -1,0 +1,60 @@
+"""What commands do and say on the package's site, here in a temporary folder, and with this user as the service's."""
+
+import os
+import pwd
+
+import pytest
+from typer.testing import CliRunner
+
+from gateway.backups.making import back_up
+from gateway.cli.main import app
+from gateway.config import packaged
+from gateway.config.load import load_settings
+from gateway.store.database import claim, writing
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    (folder := tmp_path / "etc").mkdir()
+    monkeypatch.setattr(packaged, "CONFIG_FILE", folder / "gateway.toml")
+    monkeypatch.setattr(packaged, "DATA_DIR", tmp_path / "lib")
+    monkeypatch.setattr(packaged, "USER", pwd.getpwuid(os.geteuid()).pw_name)
+    monkeypatch.setattr("gateway.cli.backup._give_way", lambda: None)  # it would slow all later tests
+    packaged.CONFIG_FILE.write_text("# names no data_dir\n")
+    return packaged.CONFIG_FILE
+
+
+def test_a_restore_goes_where_the_service_will_look_and_says_what_is_next(config, tmp_path):
+    settings = load_settings(config)
+    with claim(settings.data_dir), writing(settings.database):
+        pass
+    back_up(settings, tmp_path / "backup.zip", force=False)
+    config.write_text("# as installed\n")
+    restore = ["restore", str(tmp_path / "backup.zip"), "--replace", "-c", str(config)]
+    hint = "--with-config puts that in place"
+    assert hint in CliRunner().invoke(app, restore, catch_exceptions=False).output
+    said = CliRunner().invoke(app, [*restore, "--with-config"], catch_exceptions=False).output
+    assert said.startswith(f"restored {tmp_path / 'lib'}: ")
+    assert said.endswith("Next: sudo systemctl start edge-gateway\n")
+    assert (hint in said, (config.parent / "data").exists()) == (False, False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "fix"),
+    [
+        (PermissionError, "box.key", "sudo chmod 640"),
+        (FileNotFoundError, "box.key", "Paths are relative"),
+        (PermissionError, "/home/pat/box.key", "Copy the file into"),
+    ],
+)
+def test_a_file_that_the_service_cannot_read_gets_its_own_fix(config, kind, name, fix):
+    assert fix in packaged.to_read(kind(0, "", str(config.parent / name)))
+
+
+def test_check_reads_as_the_service_but_not_for_a_draft(config, monkeypatch):
+    became = []
+    monkeypatch.setattr(packaged, "become_service_user", became.append)
+    (draft := config.with_name("draft.toml")).write_text("")
+    for file in (draft, config):
+        CliRunner().invoke(app, ["check", "-c", str(file)], catch_exceptions=False)
+    assert became == [packaged.DATA_DIR]
