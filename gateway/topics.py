@@ -10,12 +10,12 @@ MAX_TOPIC_BYTES = 65_535
 MAX_TOPIC_LEVELS = 200
 
 # Receivers may drop the connection over control characters and non-characters, and Mosquitto does.
-_UNSAFE = r"\x00-\x1f\x7f-\x9f\ud800-\udfff\ufdd0-\ufdef" + "".join(
-    chr(plane << 16 | low) for plane in range(17) for low in (0xFFFE, 0xFFFF)
+_UNSAFE = r"\x00-\x1f\x7f-\x9f\ud800-\udfff\ufdd0-\ufdef\ufffe\uffff"
+_PLANES_ENDS = "".join(chr(plane << 16 | low) for plane in range(1, 17) for low in (0xFFFE, 0xFFFF))
+# In one set, each of the planes' ends would be compared with every character.
+_NOT_IN_TEXT, _NOT_IN_NAME, _NOT_IN_LEVEL = (
+    re.compile(f"[{more}{_UNSAFE}\U0001fffe-\U0010ffff](?<=[\0-\uffff{_PLANES_ENDS}])") for more in ("", "+#", "/+#")
 )
-_NOT_IN_TEXT = re.compile(f"[{_UNSAFE}]")
-_NOT_IN_NAME = re.compile(f"[+#{_UNSAFE}]")
-_NOT_IN_LEVEL = re.compile(f"[/+#{_UNSAFE}]")
 PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}", re.ASCII)
 
 

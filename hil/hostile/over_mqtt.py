@@ -57,14 +57,14 @@ def endless_keys(scene: Scene) -> None:
 
     def send() -> None:
         packets = [publish(f"in/{n:040}", b'{"n":%d}' % n) for n in itertools.islice(numbers, 20_000)]
-        packets += [publish(f"in/{n:060000}", b'{"n":%d}' % n) for n in itertools.islice(numbers, 10)]
+        packets += [publish(f"in/{n:060000}", b'{"n":%d}' % n) for n in itertools.islice(numbers, 300)]
         require(not any(client.publish_all(packets)), "a new key was refused")
 
     with scene.repeating(send):
         scene.counted(10_000, "streams.readings.rows")
         scene.device_reconnects()
     held, sent = scene.box.status()["windows"]["keys"], next(numbers)
-    require(held < sent, f"all {sent:,} keys are in memory")
+    require(held < 200, f"{held:,} of {sent:,} keys are in memory, though the newest are long")
 
 
 def endless_retained(scene: Scene) -> None:

@@ -14,7 +14,15 @@ import msgspec
 from gateway.aggregates.sums import Row
 from gateway.core.frame import Frame
 from gateway.core.windows.clock import Clock
-from gateway.core.windows.state import Window, WindowLimits, decode_key, encode_key, places_in_log, without_infinities
+from gateway.core.windows.state import (
+    Window,
+    WindowLimits,
+    decode_key,
+    encode_key,
+    key_length,
+    places_in_log,
+    without_infinities,
+)
 
 _ROWS_BETWEEN_CHECKPOINTS = 64
 _KEY_OVERHEAD, _BYTES_PER_STORED_BYTE, _BYTES_PER_ROW = 1_500, 8, 250
@@ -259,6 +267,7 @@ class MachineWindow(Window):
 
     def _measure(self, key: Hashable, slot: _Slot) -> None:
         size = _KEY_OVERHEAD + _BYTES_PER_STORED_BYTE * len(slot.checkpoint or b"") + _BYTES_PER_ROW * len(slot.entries)
+        size += key_length(key)
         self._memory += size - self._sizes.get(key, 0)
         self._sizes[key] = size
 

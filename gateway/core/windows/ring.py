@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gateway.core.frame import Column, Floats, Frame
-from gateway.core.windows.state import Window, WindowLimits
+from gateway.core.windows.state import Window, WindowLimits, key_length
 from gateway.sql.over import Call, Grouping
 
 Ints = NDArray[np.intp]
@@ -64,10 +64,10 @@ class RingWindow(Window):
 
     @property
     def memory(self) -> int:
-        return len(self.resident) * self._size(None)
+        return len(self.resident) * self._size(None) + self._keys_length
 
     def _size(self, key: Hashable) -> int:
-        return self._length * self._width * 8 + _KEY_OVERHEAD
+        return self._length * self._width * 8 + _KEY_OVERHEAD + key_length(key)
 
     def advance(self, frame: Frame) -> dict[str, Column]:
         """Take in the rows, and answer each call for each of them."""
@@ -154,6 +154,7 @@ class RingWindow(Window):
         ring[: len(rows)] = rows
         self._counts[slot] = len(rows)
         self.resident[key] = slot
+        self._keys_length += key_length(key)
         self.loads += snapshot is not None
         return slot
 
@@ -183,6 +184,7 @@ class RingWindow(Window):
     def _evict(self, key: Hashable) -> None:
         if key in self.resident:
             self._free.append(self.resident.pop(key))
+            self._keys_length -= key_length(key)
 
 
 def _statistics(frames: Floats, functions: set[str]) -> dict[str, Any]:

@@ -20,7 +20,15 @@ from gateway.aggregates.catalog import FUNCTIONS
 from gateway.aggregates.sums import Row
 from gateway.core.frame import Column, Frame
 from gateway.core.windows.cursor import Cursor, FramePlan, Summaries
-from gateway.core.windows.state import ROW_BITS, Window, WindowLimits, encode_key, places_in_log, without_infinities
+from gateway.core.windows.state import (
+    ROW_BITS,
+    Window,
+    WindowLimits,
+    encode_key,
+    key_length,
+    places_in_log,
+    without_infinities,
+)
 from gateway.errors import VALUE_FAULTS, EventError
 from gateway.sql.over import Call, Grouping
 
@@ -88,10 +96,10 @@ class SlidingWindow(Window):
 
     @property
     def memory(self) -> int:
-        return len(self.resident) * self._key_size + self._resident_rows * self._row_size
+        return len(self.resident) * self._key_size + self._resident_rows * self._row_size + self._keys_length
 
     def _size(self, key: Hashable) -> int:
-        return self._key_size + len(self.resident[key].rows) * self._row_size
+        return self._key_size + len(self.resident[key].rows) * self._row_size + key_length(key)
 
     def advance(self, frame: Frame) -> dict[str, Column]:
         """Take in the rows, and answer each call for each of them."""
@@ -185,6 +193,7 @@ class SlidingWindow(Window):
             if stretch.holds(row) and self._follow(stretch, bisect_left(stretch.rows, row)):
                 self.resident[key], stretch.shaped_by = stretch, row[1]
                 self._resident_rows += len(stretch.rows)
+                self._keys_length += key_length(key)
                 self.loads += head is not None
                 return stretch
         raise AssertionError("the last candidate is all of the key's rows")
@@ -299,3 +308,4 @@ class SlidingWindow(Window):
     def _evict(self, key: Hashable) -> None:
         if stretch := self.resident.pop(key, None):
             self._resident_rows -= len(stretch.rows)
+            self._keys_length -= key_length(key)

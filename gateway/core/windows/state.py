@@ -36,6 +36,11 @@ def key_parts(key: Any) -> tuple[Any, ...]:
     return key if type(key) is tuple else (key,)
 
 
+def key_length(key: Any) -> int:
+    """The part of its memory that a sender chooses."""
+    return sum(len(part) for part in key_parts(key) if type(part) in (str, bytes))
+
+
 def encode_key(key: Any) -> bytes:
     """1 and 1.0 are one key, in SQL as in a dict."""
     parts = key_parts(key)
@@ -78,7 +83,7 @@ class Window(ABC):
         self.columns = list(dict.fromkeys(["_seq", *partition, *inputs]))
         # Every input up to this `_seq` is in a committed snapshot.
         self.covered: int = db.execute("SELECT covered FROM _windows WHERE id = ?", (number,)).fetchone()[0]
-        self.loads = 0
+        self.loads = self._keys_length = 0
         self._unsaved_since: OrderedDict[Hashable, int] = OrderedDict()
         self._must_save: set[Hashable] = set()
         self._saving: dict[Hashable, None] = {}
