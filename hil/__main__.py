@@ -16,6 +16,7 @@ from hil.drains import rig as drains
 from hil.failure import Failure
 from hil.firmware import rig as firmware
 from hil.firmware.flags import add_flags, read_flags
+from hil.hostile import rig as hostile
 from hil.mesh import rig as mesh
 from hil.mesh.faults import FAULTS
 from hil.noise import rig as noise
@@ -33,6 +34,7 @@ RIGS: dict[str, Callable[..., None]] = {
     "mesh": mesh.run,
     "drains": drains.run,
     "budget": budget.run,
+    "hostile": hostile.run,
     "package": package.run,
 }
 _NEED_ROOT = {"power", "full-disk", "models", "mesh", "drains", "package"}
