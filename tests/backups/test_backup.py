@@ -140,6 +140,7 @@ def test_it_is_a_plain_zip_with_the_files_that_the_configuration_names(stopped, 
     assert (manifest["format"], manifest["gateway_id"]) == (1, (stopped.data_dir / "gateway.id").read_text().strip())
     assert set(sums) == {
         *("data/gateway.db", "data/token", "data/notes/ü.txt", f"elsewhere{tmp_path}/site.pem"),
+        "data/access/changes.jsonl",
         *("config/gateway.toml", "config/accounts.csv", "config/code/rules.py", "config/code/shared.py"),
     }
 

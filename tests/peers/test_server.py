@@ -103,6 +103,8 @@ async def test_a_dead_or_frozen_server_is_replaced(mesh, monkeypatch, fault):
     monkeypatch.setattr("gateway.peers.connection.ANSWER_SECONDS", 1)
     pid = a.network.server.process.pid
     os.kill(pid, fault)
+    if fault == signal.SIGSTOP:
+        os.waitid(os.P_PID, pid, os.WSTOPPED)  # its other threads run on until one has taken the signal
     a.write(b"from a")
     b.write(b"from b")
     await converged(a, b)

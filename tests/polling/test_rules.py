@@ -5,7 +5,7 @@ from collections import Counter, deque
 
 import pytest
 
-from gateway.core.log import Origin
+from gateway.core.log import Instant, Origin
 from gateway.decode.registers import Span
 from gateway.sources.backlog import WAITING_BYTES
 from gateway.sources.modbus.ledger import SECONDS_REMEMBERED, Ledger, fits
@@ -86,9 +86,9 @@ def test_waiting_readings_are_bounded():
     source, events, reading = PolledSource("plc", lambda: None), [], (Origin("s"), bytes(2**20))
     for _ in range(20):
         source.keep([reading])
-    source.collect(events, None, False)
+    source.collect(events, Instant(0, 0), False)
     assert len(events) == WAITING_BYTES // 2**20 == 20 - source.tally()["readings_dropped"]
     source.keep([reading, (Origin("gone"), b"")])
     source.drop_all_but({"s"})
-    source.collect(events := [], None, False)
+    source.collect(events := [], Instant(0, 0), False)
     assert events == [reading]

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import closing
 
 from gateway.config.load import load_settings
+from gateway.core.log import Instant
 from gateway.core.site import Site
 from gateway.sources.mqtt.source import WAITING_MESSAGES, MqttSource
 from gateway.store.database import open_writer
@@ -33,7 +34,7 @@ def test_it_stops_reading_and_stays_connected(tmp_path, mosquitto, device):
         assert source.status()["received"] < 3 * WAITING_MESSAGES
         async with asyncio.timeout(30):
             while len(events) < count:
-                source.collect(events, None, False)
+                source.collect(events, Instant(0, 0), False)
                 await asyncio.sleep(0.01)
         running.cancel()
 
