@@ -23,6 +23,7 @@ from hil.noise import rig as noise
 from hil.package import rig as package
 from hil.package.trees import SUITES
 from hil.programs import find
+from hil.side_by_side import side_by_side
 
 RIGS: dict[str, Callable[..., None]] = {
     "power": power.run,
@@ -48,6 +49,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=1, help="for the events and the times of the faults (default: 1)")
     parser.add_argument("--qemu", action="store_true", help="for `noise`: emulate the board, which takes minutes")
     parser.add_argument("--for", dest="system", choices=SUITES, default="debian12", help="for `package`: the system")
+    parser.add_argument("--jobs", type=int, default=1, metavar="N", help="run this many rigs at once (default: 1)")
     add_flags(parser)
     _add_mesh_flags(parser)
     options = parser.parse_args()
@@ -65,7 +67,8 @@ def main() -> int:
         if os.geteuid() != 0:
             parser.error(f"`{mounting[0]}` mounts filesystems, so it needs root: sudo {sys.executable} -m hil")
         _enter_private_namespace()
-    passed = [_passes(name, rigs[name], options.seed) for name in options.rigs or RIGS]
+    plays = [partial(_passes, name, rigs[name], options.seed) for name in options.rigs or RIGS]
+    passed = side_by_side(plays, options.jobs) if options.jobs > 1 else [play() for play in plays]
     return 0 if all(passed) else 1
 
 

@@ -27,7 +27,7 @@ def as_wheel(folder):
 
 def as_git_url(folder):
     """Of the files as they are now, committed or not."""
-    shutil.copytree(PROJECT, folder, ignore=shutil.ignore_patterns(".git", ".venv", ".*_cache", "__pycache__"))
+    shutil.copytree(PROJECT, folder, ignore=shutil.ignore_patterns(".git", ".venv", "dist", ".*_cache", "__pycache__"))
     run("git", "init", "-q", cwd=folder)
     run("git", "add", ".", cwd=folder)
     run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-qm", "Test", cwd=folder)
@@ -35,16 +35,17 @@ def as_git_url(folder):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("package", [as_wheel, as_git_url])
-def test_an_installed_gateway_runs_the_demo(tmp_path, package):
+def test_an_installed_gateway_runs_the_demo(tmp_path):
     run(sys.executable, "-m", "venv", tmp_path / "venv")
-    programs = tmp_path / "venv" / "bin"
-    run(programs / "pip", "install", "--no-compile", "-c", PROJECT / "requirements.txt", package(tmp_path / "source"))
-    shutil.rmtree(tmp_path / "source")
+    programs, source = tmp_path / "venv" / "bin", tmp_path / "source"
     any_ports = os.environ | {"GATEWAY_MQTT__PORT": "0", "GATEWAY_HTTP__PORT": "0"}
-    shown = run(programs / "gateway", "demo", "--seconds", "2", cwd=tmp_path, env=any_ports)
-    assert "healthy" in shown
-    assert "63 events were decided" in shown
+    for package in (as_wheel, as_git_url):
+        run(programs / "pip", "install", "--no-compile", "-c", PROJECT / "requirements.txt", package(source))
+        shutil.rmtree(source)
+        shown = run(programs / "gateway", "demo", "--seconds", "2", cwd=tmp_path, env=any_ports)
+        assert "healthy" in shown
+        assert "63 events were decided" in shown
+        run(programs / "pip", "uninstall", "--yes", "edge-gateway")
 
 
 def test_the_recipe_rebuilds_the_shipped_model(tmp_path):

@@ -104,7 +104,8 @@ async def test_a_dead_or_frozen_server_is_replaced(mesh, monkeypatch, fault):
     pid = a.network.server.process.pid
     os.kill(pid, fault)
     if fault == signal.SIGSTOP:
-        os.waitid(os.P_PID, pid, os.WSTOPPED)  # its other threads run on until one has taken the signal
+        # Its other threads run on until one has taken the signal.
+        await asyncio.to_thread(os.waitid, os.P_PID, pid, os.WSTOPPED)
     a.write(b"from a")
     b.write(b"from b")
     await converged(a, b)
