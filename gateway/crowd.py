@@ -1,5 +1,6 @@
 """Those who wait, by their network address, so that a flood from one address costs only that address."""
 
+from itertools import islice
 from typing import Generic, TypeVar
 
 Member = TypeVar("Member")
@@ -27,6 +28,12 @@ class Crowd(Generic[Member]):
     def longest_line(self) -> dict[Member, None]:
         """Of the address that has most, oldest first."""
         return max(self._lines.values(), key=len)
+
+    def middle(self) -> Member:
+        """Of the longest line, or of all if no address has two: the older half is left alone, however many come."""
+        line = self.longest_line()
+        members = line if len(line) > 1 else self._addresses
+        return next(islice(members, len(members) // 2, None))
 
     def take_next(self) -> Member:
         """Addresses take turns."""

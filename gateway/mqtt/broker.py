@@ -32,7 +32,7 @@ from gateway.mqtt.packets import (
 )
 from gateway.mqtt.protocol import TOPIC_ALIASES
 from gateway.mqtt.relay import Relay
-from gateway.mqtt.session import PACKET_ID_SIZE, Session
+from gateway.mqtt.session import Session
 from gateway.mqtt.sessions import Sessions
 from gateway.mqtt.subscriptions import Deliveries
 from gateway.mqtt.turns import Turns
@@ -293,7 +293,7 @@ class Broker:
             log.warning("%s may not publish: %s", connection, refusal)
         elif message.qos == 2 and packet_id in session.state.received:
             pass
-        elif message.qos == 2 and not self._sessions.make_room(session, PACKET_ID_SIZE):
+        elif message.qos == 2 and not self._sessions.make_room_for_id(session):
             reason = Reason.QUOTA_EXCEEDED
             self.counts["publishes_refused"] += 1
             log.warning("%s may not publish: too many of its messages at QoS 2 await PUBREL", connection)

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 UNREAD_REPLIES_BYTES = 512 * 1024
 # Once the inbox is full, each client is read this much more and then paused, so that a quiet one gets its turn.
 _FAIR_SHARE_BYTES = 2_048
+# What is written is a copy. With small ones, a whole fleet on slow links stays within the limit on all buffers.
+_BYTES_PER_WRITE, _BYTES_PER_SMALL_WRITE = 256 * 1024, 4 * 1024
 _SECONDS_TO_FLUSH_AT_CLOSE = 5
 _READ_BUFFER = memoryview(bytearray(64 * 1024))
 
@@ -101,8 +103,13 @@ class Connection(asyncio.BufferedProtocol):
         """The bytes that are held for it, apart from its session's."""
         return self._protocol.size + self.put_off_size + len(self._unsent) + self._transport.get_write_buffer_size()
 
+    @property
+    def bytes_per_write(self) -> int:
+        return _BYTES_PER_SMALL_WRITE if self._listener.is_congested else _BYTES_PER_WRITE
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(_BYTES_PER_SMALL_WRITE)
         self._peer = (transport.get_extra_info("peername") or ("an unknown address",))[0]
         if self._listener.admits(self, self._peer):
             self._tls = Encryption(self._listener.tls) if self._listener.tls else None

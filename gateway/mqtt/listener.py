@@ -22,6 +22,8 @@ class Listener:
         self.connections: set[Connection] = set()
         # Those that have not logged in.
         self.strangers: Crowd[Connection] = Crowd()
+        # So much waits in buffers that backlogs had better stay in their queues.
+        self.is_congested = False
         self._has_skipped = False
         self._unweighed = 0
 
@@ -36,7 +38,8 @@ class Listener:
         if len(self.connections) >= self.broker.config.max_connections:
             if not self.strangers:
                 return False
-            next(iter(self.strangers.longest_line())).give_way()
+            # Not the oldest: in a rush, each would be pushed out before its login was through.
+            self.strangers.middle().give_way()
         self.connections.add(connection)
         self.strangers.add(connection, address)
         return True
@@ -70,7 +73,8 @@ class Listener:
     def _weigh(self) -> None:
         config, self._unweighed = self.broker.config, 0
         sizes = {connection: connection.buffered for connection in self.connections}
-        excess = sum(sizes.values()) - max(config.max_total_queue_size, 2 * config.max_packet_size)
+        total, limit = sum(sizes.values()), max(config.max_total_queue_size, 2 * config.max_packet_size)
+        excess, self.is_congested = total - limit, total > limit // 4
         for connection in sorted(sizes, key=sizes.__getitem__, reverse=True) if excess > 0 else ():
             if excess > 0:
                 excess -= sizes[connection]
@@ -84,6 +88,8 @@ class Listener:
         for connection in () if was_stalled else list(self.connections):
             connection.check(now)
         self._has_skipped = was_stalled
+        if self.is_congested:
+            self._weigh()
         self._timer: asyncio.TimerHandle = asyncio.get_running_loop().call_later(
             _SECONDS_BETWEEN_CHECKS, self._check, now + _SECONDS_BETWEEN_CHECKS
         )

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from gateway.mqtt.connection import Connection
 
 _MESSAGES_PER_WRITE = 512
-# What is written is a copy, which no queue's limit counts.
-_BYTES_PER_WRITE = 256 * 1024
 # About the memory of a number in a set, and of a level in the tree of filters.
 PACKET_ID_SIZE, _LEVEL_SIZE = 100, 400
 
@@ -135,8 +133,8 @@ class Session:
     def _send_from(self, outbox: Outbox, age: int) -> None:
         connection = self.connection
         while connection and connection.is_writable:
-            in_flight = outbox.sent - outbox.done
-            first, messages = outbox.take(min(connection.window, in_flight + _MESSAGES_PER_WRITE), _BYTES_PER_WRITE)
+            window = min(connection.window, outbox.sent - outbox.done + _MESSAGES_PER_WRITE)
+            first, messages = outbox.take(window, connection.bytes_per_write)
             if not messages:
                 break
             packet_id = first % PACKET_IDS + 1

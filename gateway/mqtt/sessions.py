@@ -9,7 +9,7 @@ import msgspec
 from gateway.config.network import Mqtt
 from gateway.mqtt.access import Access, Rights
 from gateway.mqtt.packets import Reason
-from gateway.mqtt.session import Session, SessionState, session_name
+from gateway.mqtt.session import PACKET_ID_SIZE, Session, SessionState, session_name
 from gateway.mqtt.subscriptions import Deliveries, Subscriptions
 from gateway.store.outbox import DurableOutbox
 from gateway.times import SECOND
@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 # Of memory for filters, wills and packet ids, however low the limit on queues is.
 _LEAST_TOTAL, _LEAST_SHARE = 16 * 2**20, 4_096
+# Common clients keep up to 20 messages in flight.
+SURE_PACKET_IDS = 32
 
 
 class Sessions:
@@ -61,6 +63,13 @@ class Sessions:
         if fits := self._size + growth <= limit or (session.size if session else 0) + growth <= share:
             self._size += growth
         return fits
+
+    def make_room_for_id(self, session: Session) -> bool:
+        """Filters, whoever has them, must not stop a client from publishing at QoS 2."""
+        if len(session.state.received) >= SURE_PACKET_IDS:
+            return self.make_room(session, PACKET_ID_SIZE)
+        self._size += PACKET_ID_SIZE
+        return True
 
     def end(self, session: Session) -> None:
         for topic_filter in list(session.state.subscriptions):

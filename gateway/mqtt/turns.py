@@ -26,11 +26,12 @@ class Turns:
         self._used.clear()
         self._shared = SHARED_WORK
         # With nothing more done for them, they are soon through.
-        for connection in [each for each in self.waiting if each.was_dropped and has_room]:
+        for connection in [each for each in self.waiting if each.was_dropped and self._may_go(each, has_room)]:
             yield connection, self.waiting.pop(connection)
-        # There may be publishes among them.
-        while has_room and self.waiting and self._shared > 0:
-            entries = self.waiting.pop(connection := next(iter(self.waiting)))
+        for connection in [each for each in self.waiting if self._may_go(each, has_room)]:
+            if self._shared <= 0:
+                break
+            entries = self.waiting.pop(connection)
             connection.put_off_size = 0
             connection.resume()
             yield connection, entries
@@ -39,7 +40,7 @@ class Turns:
                 self.put_off(connection, entries)
             else:
                 yield connection, entries
-        if has_room and self.waiting:
+        if any(self._may_go(each, has_room) for each in self.waiting):
             self._wake()
 
     def allows(self, connection: Connection, work: int) -> bool:
@@ -54,6 +55,9 @@ class Turns:
         self.waiting.setdefault(connection, []).extend(entries)
         connection.put_off_size += sum(map(_size, entries))
         connection.pause()
+
+    def _may_go(self, connection: Connection, has_room: bool) -> bool:
+        return has_room or not any(type(entry) is Publish for entry in self.waiting[connection])
 
 
 def _size(entry: Entry) -> int:

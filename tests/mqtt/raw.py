@@ -171,12 +171,14 @@ def _decode(version, first, data):
 class RawClient:
     """Messages that arrive while it waits for a reply are kept for `message`."""
 
-    def __init__(self, port, version=V5, tls=None, socket_buffer=None):
+    def __init__(self, port, version=V5, tls=None, socket_buffer=None, segment_size=None):
         self.version, self.socket = version, socket.socket()
         self.socket.settimeout(30)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         for option in (socket.SO_RCVBUF, socket.SO_SNDBUF) if socket_buffer else ():
             self.socket.setsockopt(socket.SOL_SOCKET, option, socket_buffer)
+        if segment_size:  # the other end sizes its socket's buffer by it
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, segment_size)
         self.socket.connect(("127.0.0.1", port))
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_hostname="localhost")

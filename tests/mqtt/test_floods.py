@@ -6,23 +6,35 @@ from contextlib import suppress
 
 import pytest
 
+from gateway.crowd import Crowd
 from gateway.mqtt.hasher import MOST_LOGINS_WAITING, Hasher
 from gateway.mqtt.packets import Connect, ProtocolError, Publish
 from gateway.mqtt.protocol import LONGEST_CLIENT_ID, MOST_FILTERS, ServerProtocol
+from gateway.mqtt.sessions import SURE_PACKET_IDS
 from gateway.mqtt.wire import MOST_PROPERTIES
 from hil.harness import wait_until
 from tests.mqtt import raw
 from tests.mqtt.helpers import count, peak_mib
-from tests.mqtt.raw import V5
+from tests.mqtt.raw import V5, V311
 
 CONFIG = '[mqtt]\nmax_total_queue_size = "4MB"'
 
 
-def test_those_that_have_not_logged_in_give_way_oldest_first(start, dial, join):
+def test_those_that_have_not_logged_in_give_way(start, dial, join):
     gateway = start('[mqtt]\nmax_connections = 3\nconnect_timeout = "1h"')
     member, older, newer = join(gateway), dial(gateway), dial(gateway)
-    assert (join(gateway).publish("a"), older.read(), count(gateway, "connections_refused")) == (0, None, 1)
-    assert newer.connect().connack.reason == member.publish("a") == 0
+    assert (join(gateway).publish("a"), newer.read(), count(gateway, "connections_refused")) == (0, None, 1)
+    assert older.connect().connack.reason == member.publish("a") == 0
+
+
+@pytest.mark.parametrize("address", [str, lambda _: "router"], ids=["own addresses", "one address"])
+def test_a_rush_leaves_the_first_to_finish_and_gives_the_last_a_while(address):
+    crowd = Crowd()
+    for device in range(100):
+        if len(crowd) == 4:
+            crowd.discard(crowd.middle())
+        crowd.add(device, address(device))
+    assert [crowd.take_next() for _ in range(4)] == [0, 1, 98, 99]
 
 
 def test_a_flood_of_passwords_holds_up_only_its_own_address():
@@ -94,6 +106,23 @@ def test_one_large_message_is_not_copied_for_every_stuck_subscriber(start, join)
     assert peak_mib(gateway) - before < 150
 
 
+def test_a_fleet_on_slow_links_keeps_its_connections_while_its_backlogs_wait(start, dial, join):
+    gateway, names = start('[mqtt]\nmax_total_queue_size = "12MiB"'), [f"d{n}" for n in range(120)]
+    for name in names:
+        join(gateway, name, V311, to="a", clean=False).leave()
+    join(gateway).publish_all("a", backlog := [bytes([n]) * 15_000 for n in range(16)])
+    fleet = [dial(gateway, V311, socket_buffer=4_096, segment_size=536).connect(name, clean=False) for name in names]
+    join(gateway).settle()
+    assert count(gateway, "slow_subscribers") == 0
+    assert [fleet[-1].message().payload for _ in backlog] == backlog
+
+
+def test_costly_filters_are_granted_while_the_disk_is_full(start, join):
+    gateway = start('disk.reserve = "1000000GiB"')
+    wait_until(lambda: gateway.request("/healthz")[0] == 503)
+    assert join(gateway).subscribe(*map(str, range(1_000))) == [1] * 1_000
+
+
 def test_costly_filters_take_several_batches_and_keep_their_order(shared, join, name):
     client = join(shared)
     client.send(*(raw.publish(V5, f"{name}/{n}", "kept", qos=0, retain=True) for n in range(3_000)))
@@ -109,8 +138,8 @@ def test_filters_wills_and_packet_ids_share_one_limit(start, dial, join):
     codes = greedy.subscribe(*deep, *map(str, range(300)))
     assert (codes[:200], codes[299], codes[-1]) == ([1] * 200, 0x97, 0x97)
     assert count(gateway, "subscriptions_refused") == codes.count(0x97)
-    greedy.send(*(raw.publish(V5, "a", qos=2, packet_id=n) for n in range(1, 11)))
-    assert [greedy.expect(raw.PUBREC).reason for _ in range(10)][-1] == 0x97
+    greedy.send(*(raw.publish(V5, "a", qos=2, packet_id=n) for n in range(1, SURE_PACKET_IDS + 2)))
+    assert [greedy.expect(raw.PUBREC).reason for _ in range(SURE_PACKET_IDS + 1)] == [0] * SURE_PACKET_IDS + [0x97]
     assert dial(gateway).connect(will=raw.will("a", bytes(10_000))).connack.reason == 0x97
 
     modest = join(gateway, to="till/7/decision", will=raw.will("a"))
