@@ -79,11 +79,9 @@ class Connection(web.RequestHandler):
         """aiohttp limits each header, but would hold two megabytes of them."""
         at = 0
         while self._body.is_eof() and not (self._upgraded or self._close or self._force_close):
-            requests, piece = self._request_count, data[at : (at := at + _READ_SIZE)]
-            super().data_received(piece)
-            if self._request_count > requests:
-                self._body, self._head_size = self._messages[-1][1], 0
-            elif len(self._messages) <= _MOST_AHEAD:  # with a longer queue, whole requests may lie unread
+            piece = data[at : (at := at + _READ_SIZE)]
+            # With a longer queue, whole requests may lie unread.
+            if not self._parse(piece) and len(self._messages) <= _MOST_AHEAD:
                 self._head_size += len(piece)
             if self._head_size > _LARGEST_HEAD:
                 self._listener.malformed += 1
@@ -92,7 +90,7 @@ class Connection(web.RequestHandler):
             if at >= len(data):
                 break
         else:
-            super().data_received(data[at:])
+            self._parse(data[at:])
         self._limit_strangers()
 
     def drop(self) -> None:
@@ -126,6 +124,14 @@ class Connection(web.RequestHandler):
         response = error_reply(status, "this is not valid HTTP, or a header is too long", HEADERS)
         response.force_close()
         return response
+
+    def _parse(self, data: bytes) -> bool:
+        """Says whether a request's head ended in it."""
+        requests = self._request_count
+        super().data_received(data)
+        if is_new := self._request_count > requests:
+            self._body, self._head_size = self._messages[-1][1], 0
+        return is_new
 
     def _limit_strangers(self) -> None:
         if len(self._messages) > _MOST_AHEAD and self.is_busy and not self.has_shown_token:

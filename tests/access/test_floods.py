@@ -57,6 +57,14 @@ def test_headers_have_a_limit_together(gateway, send):
     assert (read_to_end(opened), count(gateway, "malformed_requests")) == (b"", 1)
 
 
+def test_a_large_body_that_is_sent_ahead_is_not_taken_for_headers(send):
+    def post(size, **headers):
+        return request("POST", EVENTS, TOKEN, b'{"n":1}' + b" " * size, **headers)
+
+    answers = read_to_end(send(post(20_000) + post(900_000, Connection="close")))
+    assert answers.count(b"HTTP/1.1 200") == 2
+
+
 def test_only_a_token_lets_many_requests_be_sent_ahead(send):
     def answers(token):
         last = request("GET", "/v1/session", token, Connection="close")
