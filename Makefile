@@ -55,7 +55,7 @@ lintian:
 
 test: .venv/.dev
 	$(call install_packages,$(TEST_PACKAGES))
-	$(BIN)/pytest -q -n 2 $(ARGS)
+	$(BIN)/pytest -q -n 3 $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -25,18 +25,19 @@ from hil.package.trees import SUITES
 from hil.programs import find
 from hil.side_by_side import side_by_side
 
+# The longest first, so that those which run side by side end together.
 RIGS: dict[str, Callable[..., None]] = {
-    "power": power.run,
-    "full-disk": full_disk.run,
-    "models": models.run,
-    "ledger": ledger.run,
-    "firmware": firmware.run,
-    "noise": noise.run,
     "mesh": mesh.run,
+    "package": package.run,
+    "power": power.run,
+    "firmware": firmware.run,
+    "models": models.run,
     "drains": drains.run,
+    "ledger": ledger.run,
     "budget": budget.run,
     "hostile": hostile.run,
-    "package": package.run,
+    "full-disk": full_disk.run,
+    "noise": noise.run,
 }
 _NEED_ROOT = {"power", "full-disk", "models", "mesh", "drains", "package"}
 _LEFT_NAMESPACE = "HIL_LEFT_MOUNT_NAMESPACE"

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
+from gateway.config.network import MqttVersion
 from gateway.config.polling import HttpAccessKeys, Period
 from gateway.config.s3 import S3Keys
 from gateway.config.types import Bytes, Microseconds, Names, Section, default
@@ -67,12 +68,7 @@ class Drain(HttpAccessKeys, S3Keys):
     message_size: Bytes | None = None
     topic: str = "{gateway}/{from}"
     client_id: str | None = None
-    version: Literal["5", "3.1.1"] | None = None
-
-    @field_validator("version", mode="before")
-    @classmethod
-    def _version_as_text(cls, version: object) -> object:
-        return "5" if version == 5 else version
+    version: MqttVersion | None = None
 
     @field_validator("url")
     @classmethod

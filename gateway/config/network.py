@@ -18,6 +18,7 @@ def _permitted(text: str) -> str:
     return text
 
 
+MqttVersion = Annotated[Literal["5", "3.1.1"], BeforeValidator(lambda given: "5" if given == 5 else given)]
 Filters = Annotated[list[Annotated[str, AfterValidator(_permitted)]], BeforeValidator(as_list)]
 
 
@@ -116,15 +117,10 @@ class MqttSource(Section):
     cert: Path | None = None
     key: Path | None = None
     client_id: str | None = None
-    version: Literal["5", "3.1.1"] | None = None
+    version: MqttVersion | None = None
     response_topics: Filters = Field(default=["#"])
     keep_alive: Microseconds = default("30s")
     max_queue_size: Bytes = default("256MiB")
-
-    @field_validator("version", mode="before")
-    @classmethod
-    def _version_as_text(cls, version: object) -> object:
-        return "5" if version == 5 else version
 
     @field_validator("url")
     @classmethod

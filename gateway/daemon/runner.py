@@ -99,7 +99,7 @@ class Runner:
         self._work = asyncio.Event()
         self._is_stopping = self._is_abandoned = self._is_tick_due = False
         self.commits, self.has_ended_well = 0, False
-        # For the watchdog. A turn is a batch, or a try at one that waits for room or a lock.
+        # For the watchdog. A turn is a batch, or a second of waiting for room, a lock or `commit_interval`.
         self.turns, self.is_in_job = 0, False
         self.timings, self._woken_at = Timings(), 0.0
         self.peers: Peers | None = None
@@ -156,7 +156,10 @@ class Runner:
             while not is_last:
                 await self._work.wait()
                 # Spacing commits makes batches, which cost less time and less flash. An idle gateway does not wait.
-                await asyncio.sleep(max(0.0, not_before - time.monotonic()))
+                while not_before - time.monotonic() > _SECONDS_BETWEEN_TICKS and not self._is_stopping:
+                    self.turns += 1
+                    await asyncio.sleep(_SECONDS_BETWEEN_TICKS)
+                await asyncio.sleep(0 if self._is_stopping else max(0.0, not_before - time.monotonic()))
                 self._work.clear()
                 woken_at = self._woken_at
                 self._run_jobs()
