@@ -27,6 +27,8 @@ def check_arm(package: Path, distribution: str, folder: Path) -> str:
     root = folder / "arm64"
     unpack_tree(root, distribution, "arm64", ["python3", "libstdc++6"])
     run("dpkg-deb", "--extract", package, root)
+    if not (root / "lib").exists():
+        (root / "lib").symlink_to("usr/lib")  # from Debian 13, a package's script makes it
     (root / "proc").mkdir(exist_ok=True)
     processors = Path("/proc/cpuinfo").read_text().count("processor\t")
     (root / "proc" / "cpuinfo").write_text("".join(_CPUINFO.format(number=each) for each in range(processors)))
