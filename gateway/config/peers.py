@@ -12,6 +12,7 @@ class Peers(Section):
     server: str = "nats-server"
     # By default the gateway's own address if that is one of this machine's, and otherwise all of them.
     host: str | None = None
+    server_memory: Bytes = default("256MiB")
     log_size: Bytes = default("1GiB")
     history_size: Bytes = default("16MiB")
     borrow_time: Microseconds = default("500ms")

@@ -16,6 +16,7 @@ from gateway.files.tables import load_initial_tables
 from gateway.sql.functions import add_functions
 from gateway.values import quoted
 
+_FIXED_PEER_KEYS = ("server", "server_memory", "host")
 _RELOADED_MQTT_KEYS = ("users", "anonymous", "allow_anonymous")
 
 
@@ -52,7 +53,7 @@ def _rehearse_loads(site: Site, db: sqlite3.Connection) -> None:
 def _fixed_keys_changed(old: Settings, new: Settings) -> Iterator[str]:
     if old.data_dir != new.data_dir:
         yield "data_dir"
-    yield from (f"peers.{key}" for key in ("server", "host") if getattr(old.peers, key) != getattr(new.peers, key))
+    yield from (f"peers.{key}" for key in _FIXED_PEER_KEYS if getattr(old.peers, key) != getattr(new.peers, key))
     yield from (f"sources.{name}" for name in sorted(old.sources.keys() ^ new.sources.keys()))
     yield from (f"sources.{name}.kind" for name, was in old.sources.items() if was.kind != new.sources[name].kind)
     sections: list[tuple[str, Section, Section]] = [("http", old.http, new.http), ("mqtt", old.mqtt, new.mqtt)]

@@ -209,6 +209,7 @@ class Network:
                 await self.server.watch(WATCH_SECONDS)
                 raise GatewayError("nats-server closed our connection")
             if time.monotonic() > check_at:
+                self.server.check_memory()
                 try:
                     await self._feed.check()
                 except TimeoutError:

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 START_SECONDS = 20
 STOP_SECONDS = 1
 QUIET_SECONDS = 600
+# So that a limit which is too low costs the links a second in each such time, and no more.
+LEAST_LIFE_SECONDS = 600
 MOST_COMPLAINTS = 10
 # Peers that come and go show in the status already.
 _ROUTINE = re.compile(
@@ -51,7 +53,7 @@ class Server:
         self._folder, self._config = folder, config
         self.process: asyncio.subprocess.Process | None = None
         self._reader: asyncio.Task[None] | None = None
-        self._last_words = ""
+        self._last_words, self._started_at = "", 0.0
         self._complaints: dict[str, float] = {}
 
     @contextlib.asynccontextmanager
@@ -62,7 +64,7 @@ class Server:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for name, text in files.items():
             (self._folder / name).write_text(text)
-        self._last_words = ""
+        self._last_words, self._started_at = "", time.monotonic()
         self.process = process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-I", "-S", "-c", _TETHER, str(os.getpid()), program, "-c", CONFIG_FILE),
             cwd=self._folder,
@@ -86,6 +88,13 @@ class Server:
         if self._reader.done():
             status = await self.process.wait()
             raise GatewayError(f"nats-server stopped: {self._last_words or f'exit status {status}'}")
+
+    def check_memory(self) -> None:
+        """Version 2.9 keeps about 35 kB for each time that a peer has connected."""
+        if self.process and time.monotonic() - self._started_at > LEAST_LIFE_SECONDS:
+            pages = int(Path(f"/proc/{self.process.pid}/statm").read_text().split()[1])
+            if pages * os.sysconf("SC_PAGE_SIZE") > self._config.server_memory:
+                raise GatewayError("nats-server has outgrown peers.server_memory, and is started afresh")
 
     async def _wait_for_url(self) -> str:
         deadline = time.monotonic() + START_SECONDS

@@ -94,6 +94,22 @@ async def test_the_server_runs_only_with_peers_and_waits_for_its_port(mesh, capl
     await until(lambda: not is_running(pid))
 
 
+@with_mesh
+async def test_a_server_that_outgrows_its_memory_is_replaced(mesh, monkeypatch, caplog):
+    monkeypatch.setattr("gateway.peers.network.CHECK_SECONDS", 0.1)
+    a, b = await mesh.connected("ab")
+    pids = [each.network.server.process.pid for each in (a, b)]
+    a.config.server_memory = 2**20
+    await asyncio.sleep(0.3)
+    assert is_running(pids[0])
+    monkeypatch.setattr("gateway.peers.server.LEAST_LIFE_SECONDS", 0)
+    await until(lambda: "outgrown peers.server_memory" in caplog.text)
+    a.config.server_memory = 2**30
+    a.write(b"from a")
+    await converged(a, b)
+    assert list(map(is_running, pids)) == [False, True]
+
+
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 @with_mesh
 async def test_a_dead_or_frozen_server_is_replaced(mesh, monkeypatch, fault):
