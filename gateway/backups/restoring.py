@@ -117,7 +117,7 @@ def _reported(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def _owning(data_dir: Path) -> Iterator[None]:
-    fix = "Stop it first" + (": `sudo systemctl stop edge-gateway`." if data_dir == packaged.DATA_DIR else ".")
+    fix = "Stop it first" + (f": `sudo systemctl stop {packaged.UNIT}`." if data_dir == packaged.DATA_DIR else ".")
     with _reported(data_dir), acting_as(*owner_of(data_dir)), locked(data_dir, fix):
         yield
 

@@ -102,9 +102,9 @@ def _check(file: Path) -> tuple[dict[str, Any], list[str]]:
 def _restore(file: Path, config: Path | None, replace: bool, with_config: bool) -> tuple[dict[str, Any], list[str]]:
     from gateway.backups import archive, configuration, restoring
     from gateway.config import packaged
-    from gateway.config.load import DEFAULT_FILES, load_settings
+    from gateway.config.load import default_file, load_settings
 
-    config = config or next((path for path in DEFAULT_FILES if path.exists()), DEFAULT_FILES[0])
+    config = config or default_file()
     placed = config if with_config or not os.access(config, os.F_OK) else None
     with archive.reading(file) as reader:
         if placed:

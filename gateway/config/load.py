@@ -29,7 +29,7 @@ _SOURCE_KINDS = {get_args(each.model_fields["kind"].annotation)[0]: each for eac
 
 def load_settings(file: Path | None = None, copy: Path | None = None) -> Settings:
     """A `copy` is read in the place of the file, which need not be there yet."""
-    file = file or next((path for path in DEFAULT_FILES if _may_exist(path)), DEFAULT_FILES[0])
+    file = file or default_file()
     with located(file=str(file)):
         written = _read(copy or file)
         overrides = dict(_overrides(written))
@@ -45,6 +45,10 @@ def load_settings(file: Path | None = None, copy: Path | None = None) -> Setting
             source.port = str(file.absolute().parent / port)  # type: ignore[union-attr]
     settings._file = file
     return settings
+
+
+def default_file() -> Path:
+    return next(filter(_may_exist, DEFAULT_FILES), DEFAULT_FILES[0])
 
 
 def _may_exist(file: Path) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 CONFIG_FILE = Path("/etc/edge-gateway/gateway.toml")
 DATA_DIR = Path("/var/lib/edge-gateway")
 PYTHON = Path("/usr/lib/edge-gateway/bin/python")
-USER = "edge-gateway"
+USER = UNIT = "edge-gateway"
 
 
 def is_its_config(file: Path) -> bool:
@@ -21,7 +21,7 @@ def default_data_dir(file: Path) -> Path | None:
 
 
 def start_command(file: Path) -> str:
-    return "sudo systemctl start edge-gateway" if is_its_config(file) else f"gateway run -c {shlex.quote(str(file))}"
+    return f"sudo systemctl start {UNIT}" if is_its_config(file) else f"gateway run -c {shlex.quote(str(file))}"
 
 
 def become_service_user(data_dir: Path) -> None:

@@ -7,10 +7,10 @@ import shlex
 from pathlib import Path
 
 from gateway.config.load import DEFAULT_FILES
+from gateway.config.packaged import CONFIG_FILE, UNIT
 from gateway.config.settings import Settings
 
-PACKAGED_FOLDER = DEFAULT_FILES[-1].parent
-UNIT = "edge-gateway"
+PACKAGED_FOLDER = CONFIG_FILE.parent
 
 
 def is_packaged(settings: Settings) -> bool:

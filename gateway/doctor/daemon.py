@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gateway.cli.client import NotRunning, Unreachable, call, running_daemon
+from gateway.config.packaged import UNIT
 from gateway.config.settings import Settings
 from gateway.daemon.contact import Contact
 from gateway.doctor import advice
@@ -62,5 +63,5 @@ def ask_daemon(settings: Settings) -> Daemon:
 def _stopped(settings: Settings) -> Finding:
     fix = f"Start it with `{advice.command(settings, 'run')}`."
     if advice.is_packaged(settings):
-        fix = f"Start it with `sudo systemctl start {advice.UNIT}`. {advice.its_log(settings)} says why it stopped."
+        fix = f"Start it with `sudo systemctl start {UNIT}`. {advice.its_log(settings)} says why it stopped."
     return _TOPIC.warning("it is not running", fix)

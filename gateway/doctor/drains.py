@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from gateway.config.packaged import UNIT
 from gateway.config.settings import Settings
 from gateway.doctor import advice, probe
 from gateway.doctor.daemon import Daemon
@@ -22,7 +23,7 @@ from gateway.errors import ConfigError
 from gateway.s3 import endpoint_of
 from gateway.times import SECOND
 
-UNIT_OVERRIDES = Path(f"/etc/systemd/system/{advice.UNIT}.service.d")
+UNIT_OVERRIDES = Path(f"/etc/systemd/system/{UNIT}.service.d")
 # As in the packaged unit.
 _OPEN_TO_THE_SERVICE = (Path("/media"), Path("/mnt"), Path("/srv"))
 
@@ -109,7 +110,7 @@ def _check_folder(topic: Topic, folder: Folder, said: Said, settings: Settings) 
     places = (settings.data_dir.resolve(), *_OPEN_TO_THE_SERVICE)
     is_shut_out = advice.is_packaged(settings) and not any(map(root.resolve().is_relative_to, places))
     let_out = (
-        f"The service can write only to data_dir, /media, /mnt and /srv. Run `sudo systemctl edit {advice.UNIT}`, add"
+        f"The service can write only to data_dir, /media, /mnt and /srv. Run `sudo systemctl edit {UNIT}`, add"
         f" ReadWritePaths={advice.quoted(root)} under [Service], and restart it once that folder exists."
     )
     if fault:

@@ -1,9 +1,7 @@
 """With the uplink down the disk's budget holds, and offered = delivered + refused + counted drops."""
 
-import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from hil.drains.audit import distinct, missing_rows
@@ -13,6 +11,7 @@ from hil.drains.load import SITE, WAYS, Sensors
 from hil.drains.upstreams import Endpoint
 from hil.failure import Failure, require
 from hil.harness import wait_until
+from hil.sampling import sampled
 
 MIB = 2**20
 BUDGET, TIMES_OFFERED = 64 * MIB, 5
@@ -157,21 +156,12 @@ def _drop_drained(scene: _Scene) -> None:
     require(not scene.disk_alarms(), f"it raised `_disk`: {scene.disk_alarms()}")
 
 
-@contextmanager
-def _sizes_sampled(data_dir: Path) -> Iterator[list[int]]:
+def _sizes_sampled(data_dir: Path) -> AbstractContextManager[list[int]]:
     """Of the database, its log and that log's index together."""
-    sizes: list[int] = []
-    ending = threading.Event()
 
-    def sample() -> None:
-        while not ending.is_set():
-            with suppress(FileNotFoundError):
-                sizes.append(sum((data_dir / f"gateway.db{end}").stat().st_size for end in ("", "-wal", "-shm")))
-            time.sleep(0.002)
+    def size() -> int | None:
+        with suppress(FileNotFoundError):
+            return sum((data_dir / f"gateway.db{end}").stat().st_size for end in ("", "-wal", "-shm"))
+        return None
 
-    (thread := threading.Thread(target=sample)).start()
-    try:
-        yield sizes
-    finally:
-        ending.set()
-        thread.join()
+    return sampled(size, pause=0.002)

@@ -4,10 +4,9 @@ import http.client
 import random
 import resource
 import statistics
-import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from pathlib import Path
 
 from hil.failure import Failure, require
@@ -16,6 +15,7 @@ from hil.hostile import clients, over_http, over_mqtt
 from hil.hostile.box import CAP, HTTP_CONNECTIONS, MIB, PASSWORD, Box
 from hil.hostile.device import Device, Times
 from hil.hostile.scene import Scene
+from hil.sampling import sampled
 
 Scenes = dict[str, Callable[[Scene], None]]
 
@@ -113,18 +113,6 @@ def _span(seconds: list[float]) -> str:
     return f"{statistics.median(seconds) * 1e3:.1f}/{max(seconds) * 1e3:.0f}" if seconds else ""
 
 
-@contextmanager
-def _data_sampled(box: Box) -> Iterator[list[int]]:
-    """The memory that counts against the cap. The kernel keeps no peak of it."""
-    sizes, ending = [box.memory("VmData")], threading.Event()
-
-    def sample() -> None:
-        while not ending.wait(0.01):
-            sizes.append(box.memory("VmData"))
-
-    (thread := threading.Thread(target=sample)).start()
-    try:
-        yield sizes
-    finally:
-        ending.set()
-        thread.join()
+def _data_sampled(box: Box) -> AbstractContextManager[list[int]]:
+    """The memory that counts against the cap."""
+    return sampled(lambda: box.memory("VmData"), pause=0.01)

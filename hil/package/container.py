@@ -14,6 +14,8 @@ from hil.harness import wait_until
 from hil.programs import find, tethered
 
 UNIT = "edge-gateway.service"
+# Inside it, for files that both sides handle. Its /tmp and /run are mounts that we do not see.
+SCRATCH = "/var/tmp"
 _ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8", "DEBIAN_FRONTEND": "noninteractive"}
 _SECONDS_TO_RUN = 300
 # In a mount namespace of its own, so that this machine's /run stays as it is.

@@ -11,8 +11,8 @@ from hil.failure import require
 from hil.firmware.boards import Board
 from hil.firmware.vibration import Signal
 from hil.harness import COMMAND, Gateway, wait_until
-from hil.package.container import UNIT, Container
-from hil.package.site import BROKER, CONFIG, MQTT_PORT, PEER, PORT, Site
+from hil.package.container import SCRATCH, UNIT, Container
+from hil.package.site import BROKER, CONFIG, MQTT_PORT, PORT, TALLY, Site
 from hil.programs import tethered
 
 _MOST_EXPOSURE = 2.5
@@ -75,11 +75,11 @@ def update_model(site: Site, folder: Path) -> str:
 
 
 def replicate(site: Site, folder: Path) -> str:
-    box, peer = site.box, Gateway(folder / "peer", PEER)
+    box, peer = site.box, Gateway(folder / "peer", TALLY)
     peer.command = tethered([*box.on_its_network, *COMMAND])
-    box.run("cd /root && gateway peer create box 127.0.0.1:7422 && gateway peer invite other 127.0.0.1:7423")
+    box.run(f"cd {SCRATCH} && gateway peer create box 127.0.0.1:7422 && gateway peer invite other 127.0.0.1:7423")
     with peer:
-        joined = peer.cli("peer", "join", box.path("/root/other.invitation"))
+        joined = peer.cli("peer", "join", box.path(f"{SCRATCH}/other.invitation"))
         require(joined.returncode == 0, f"the peer could not join: {joined.stderr}")
         site.publish(100)
         tally = "SELECT events FROM tally"
@@ -109,8 +109,8 @@ def stop_a_motor(site: Site, board: Board, signals: Mapping[str, Signal]) -> str
 def restart_when_stuck(site: Site) -> str:
     box = site.box
     require(box.unit("WatchdogUSec") == "1min", "the unit has no watchdog")
-    box.path("/root/rig.conf").write_text(f"[Service]\nWatchdogSec={_WATCHDOG_SECONDS}\n")
-    box.run(f"install -D -m 644 /root/rig.conf {_DROP_IN} && systemctl daemon-reload && systemctl restart {UNIT}")
+    box.path(f"{SCRATCH}/rig.conf").write_text(f"[Service]\nWatchdogSec={_WATCHDOG_SECONDS}\n")
+    box.run(f"install -D -m 644 {SCRATCH}/rig.conf {_DROP_IN} && systemctl daemon-reload && systemctl restart {UNIT}")
     pid = box.unit("MainPID")
     time.sleep(1.5 * _WATCHDOG_SECONDS)
     require(box.unit("MainPID") == pid, "a healthy gateway was restarted")

@@ -9,7 +9,7 @@ from gateway.bundles import keys
 from hil import model_steps
 from hil.failure import require
 from hil.firmware.suite import SHIPPED
-from hil.package.container import Container
+from hil.package.container import SCRATCH, Container
 
 CONFIG = "/etc/edge-gateway/gateway.toml"
 PORT = "/dev/ttyACM0"
@@ -25,10 +25,6 @@ _SITE = """
 topic = "samples"
 id = "serial"
 fields = {{ serial = "int", x = "float" }}
-
-[tables.tally]
-columns = "name TEXT PRIMARY KEY, events INTEGER NOT NULL"
-replicate = {{ events = "counter" }}
 
 [models.m]
 path = "m.bundle"
@@ -61,7 +57,7 @@ def jam(row, db):
     for _ in range(2):
         ctypes.CDLL(None).pthread_mutex_lock(mutex)
 """
-PEER = """
+TALLY = """
 [tables.tally]
 columns = "name TEXT PRIMARY KEY, events INTEGER NOT NULL"
 replicate = { events = "counter" }
@@ -77,7 +73,7 @@ class Site:
         folder = self.box.path(CONFIG).parent
         (folder / "m.bundle").write_bytes(self.bundle(1))
         (folder / "jam.py").write_text(_JAM)
-        self.append(_SITE.format(key=keys.public_key(self._fleet_key), lake=LAKE))
+        self.append(TALLY + _SITE.format(key=keys.public_key(self._fleet_key), lake=LAKE))
 
     def add_motor(self) -> None:
         shutil.copy(_MOTOR / "bearing.onnx", self.box.path(CONFIG).parent)
@@ -93,8 +89,8 @@ class Site:
     def publish(self, count: int) -> None:
         """Returns once all are acknowledged."""
         events = (json.dumps({"serial": self.sent + each, "x": 3}) for each in range(1, count + 1))
-        self.box.path("/root/events").write_text("".join(f"{event}\n" for event in events))
-        self.box.run(f"mosquitto_pub {BROKER} -q 1 -t samples -l < /root/events")
+        self.box.path(f"{SCRATCH}/events").write_text("".join(f"{event}\n" for event in events))
+        self.box.run(f"mosquitto_pub {BROKER} -q 1 -t samples -l < {SCRATCH}/events")
         self.sent += count
 
     def require_score(self, version: int) -> None:
