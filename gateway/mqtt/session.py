@@ -11,7 +11,7 @@ from gateway.core.log import Message
 from gateway.mqtt import replies
 from gateway.mqtt.access import Rights
 from gateway.mqtt.packets import NEVER, PACKET_IDS, Kind, Reason, Step, Subscription
-from gateway.store.outbox import DurableOutbox, Outbox, size_of
+from gateway.store.outbox import DurableOutbox, Outbox, ReadAhead, size_of
 
 if TYPE_CHECKING:
     from gateway.mqtt.connection import Connection
@@ -52,13 +52,15 @@ def filter_size(topic_filter: str) -> int:
 class Session:
     """A message's packet id follows from its position in the outbox, so it is the same after a restart."""
 
-    def __init__(self, state: SessionState, rights: Rights, disk_limit: int, counts: Counter[str]) -> None:
+    def __init__(
+        self, state: SessionState, rights: Rights, disk_limit: int, read_ahead: ReadAhead, counts: Counter[str]
+    ) -> None:
         self.state, self.rights, self._counts = state, rights, counts
         self.name = session_name(state.user, state.client_id)
         self.connection: Connection | None = None
         # `volatile` carries what need not survive: QoS 0, and everything if the session is not persistent.
         self.volatile = Outbox()
-        self.durable = DurableOutbox(self.name, disk_limit) if state.expiry else None
+        self.durable = DurableOutbox(self.name, disk_limit, read_ahead) if state.expiry else None
         self.outbox = self.durable or self.volatile
         self.has_ended = False
         # Retained messages come all at once, so the queue may pass its limit by this much.

@@ -11,12 +11,12 @@ from gateway.mqtt.access import Access, Rights
 from gateway.mqtt.packets import Reason
 from gateway.mqtt.session import PACKET_ID_SIZE, Session, SessionState, session_name
 from gateway.mqtt.subscriptions import Deliveries, Subscriptions
-from gateway.store.outbox import DurableOutbox
+from gateway.store.outbox import DurableOutbox, ReadAhead
 from gateway.times import SECOND
 
 log = logging.getLogger(__name__)
 
-# Of memory for filters, wills and packet ids, however low the limit on queues is.
+# Of memory for filters, wills and packet ids, and for backlogs, however low the limit on queues is.
 _LEAST_TOTAL, _LEAST_SHARE = 16 * 2**20, 4_096
 # Common clients keep up to 20 messages in flight.
 SURE_PACKET_IDS = 32
@@ -37,6 +37,10 @@ class Sessions:
         # No less than the sum of their sizes. It is added up afresh only when it seems too large, once a tick.
         self._size = self._size_limit = max(config.max_total_queue_size, _LEAST_TOTAL)
         self._may_add_up = True
+        share = max(self._size_limit // (2 * config.max_connections), _LEAST_SHARE)
+        self._read_ahead = ReadAhead(self._size_limit, share)
+        # Those that wait for room in it, the longest first.
+        self._starved: dict[Session, None] = {}
         for (blob,) in db.execute("SELECT state FROM _mqtt_sessions").fetchall():
             state = msgspec.msgpack.decode(blob, type=SessionState)
             state.expiry = min(state.expiry, config.session_expiry // SECOND)
@@ -76,6 +80,7 @@ class Sessions:
             self.subscriptions.remove(session, topic_filter)
         session.has_ended = True
         del self.by_name[session.name]
+        self._starved.pop(session, None)
         if session.durable:
             self.persistent -= 1
             self._ended.append(session.name)
@@ -91,7 +96,9 @@ class Sessions:
         self._writing |= {*deliveries, *self.changed, *self.progressed}
         self.progressed.clear()
         self._dropped = {}
-        for session in self._writing:
+        fed = [] if self._read_ahead.is_full else list(self._starved)
+        self._writing.update(fed)
+        for session in dict.fromkeys([*fed, *self._writing]) if fed else self._writing:
             if not session.durable or session.has_ended:
                 continue
             if has_changed := session in self.changed:
@@ -100,6 +107,10 @@ class Sessions:
             lasting = [message for message in deliveries.get(session, ()) if message.qos]
             if dropped := session.durable.write(db, lasting, with_progress=has_changed):
                 self._dropped[session] = dropped
+            if session.durable.is_starved:
+                self._starved[session] = None
+            else:
+                self._starved.pop(session, None)
 
     def committed(self, deliveries: Deliveries) -> set[Session]:
         """Put the messages in their outboxes. Gives the sessions that may now have something to send."""
@@ -126,6 +137,15 @@ class Sessions:
         self._may_add_up = True
         self._share_memory()
         self._share_disk()
+        self._share_read_ahead()
+
+    def _share_read_ahead(self) -> None:
+        """Or clients that do not read would keep others from their large messages."""
+        if self._starved and self._read_ahead.is_full:
+            for session in self.by_name.values():
+                if session.durable and session.durable.held_size > self._read_ahead.share:
+                    session.durable.let_go()
+                    self.progressed.add(session)
 
     def _share_disk(self) -> None:
         """A full disk would stop every commit. Over the total, only queues below an equal share may grow."""
@@ -150,7 +170,7 @@ class Sessions:
             session.connection.drop(Reason.QUOTA_EXCEEDED, f"it reads too slowly, and has {limit} waiting")
 
     def _add(self, state: SessionState, rights: Rights) -> Session:
-        session = Session(state, rights, self._config.max_session_queue_size, self._counts)
+        session = Session(state, rights, self._config.max_session_queue_size, self._read_ahead, self._counts)
         self.by_name[session.name] = session
         self.persistent += session.durable is not None
         return session

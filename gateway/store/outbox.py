@@ -7,6 +7,7 @@ row, in the transaction that caused them, and keeps in memory only those that ar
 import sqlite3
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from operator import attrgetter
 
 import msgspec
@@ -37,6 +38,23 @@ def _as_rows(messages: list[Message], first: int) -> list[_Row]:
     if size <= READ_AHEAD_SIZE or not half:
         return [(first + len(messages), size, messages)]
     return _as_rows(messages[:half], first) + _as_rows(messages[half:], first + half)
+
+
+@dataclass
+class ReadAhead:
+    """The memory that durable outboxes have between them. Each is sure of its `share`."""
+
+    limit: int = 2**63
+    share: int = 0
+    size: int = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self.size >= self.limit
+
+    def allows(self, held: int, row: int) -> bool:
+        """The second half is kept for those that have nothing to send."""
+        return held + row <= self.share or self.size < (self.limit // 2 if held else self.limit)
 
 
 class Outbox:
@@ -72,7 +90,7 @@ class Outbox:
         They also keep within `size_limit`, unless the first alone is larger.
         """
         first = self.sent
-        messages = self._held[first - self._held_from : self.done + window - self._held_from]
+        messages = self._held[first - self._held_from : max(0, self.done + window - self._held_from)]
         if size_limit is not None and self.size > size_limit:
             while len(messages) > 1 and size_of(messages) > size_limit:
                 del messages[len(messages) // 2 :]
@@ -103,8 +121,9 @@ class Outbox:
         if self._batches and self._batches[0][0] <= end:
             while self._batches and self._batches[0][0] <= end:
                 self._release(self._batches.popleft()[1])
-            del self._held[: end - self._held_from]
-            self._held_from = end
+            if end > self._held_from:
+                del self._held[: end - self._held_from]
+                self._held_from = end
 
     def _release(self, size: int) -> None:
         self.size -= size
@@ -113,12 +132,16 @@ class Outbox:
 class DurableOutbox(Outbox):
     """Call `write` inside a transaction, and `committed` after it. A transaction that fails needs no undoing."""
 
-    def __init__(self, name: str, size_limit: int) -> None:
+    def __init__(self, name: str, size_limit: int, read_ahead: ReadAhead | None = None) -> None:
         super().__init__()
-        self.name, self.size_limit = name, size_limit
+        self.name, self.size_limit, self._read_ahead = name, size_limit, read_ahead or ReadAhead()
         # Whether its receiver is there. Otherwise nothing is held in memory.
         self.is_read = False
-        self._held_size = 0
+        self.held_size = 0
+        # The size of the next row, if there was no room for it.
+        self._refused_size = 0
+        # After `let_go`: whether its receiver has yet to ask for more, and how many of the batches are not in memory.
+        self._is_dormant, self._absent_batches = False, 0
         self._saved_done = 0
         self._writing: tuple[list[_Row], int] = ([], 0)
 
@@ -136,7 +159,17 @@ class DurableOutbox(Outbox):
 
     @property
     def needs_refill(self) -> bool:
-        return self.is_read and self.loaded < self.tail and self._held_size < READ_AHEAD_SIZE // 2
+        return self.loaded < self.tail and self.held_size < READ_AHEAD_SIZE // 2 and self._may_hold(self._refused_size)
+
+    @property
+    def is_starved(self) -> bool:
+        """It has nothing in memory, because others have too much."""
+        return bool(self._refused_size) and not self.held_size
+
+    def take(self, window: int, size_limit: int | None = None) -> tuple[int, list[Message]]:
+        if self._is_dormant:
+            self._is_dormant = self.sent >= self.done + window
+        return super().take(window, size_limit)
 
     def write(self, db: sqlite3.Connection, messages: list[Message], with_progress: bool = False) -> int:
         """Store the messages and the progress made. Gives how many were dropped because it is full."""
@@ -160,32 +193,55 @@ class DurableOutbox(Outbox):
         rows, self._saved_done = self._writing
         self._writing = ([], self._saved_done)
         for end, size, batch in rows:
-            if self.is_read and self.loaded == self.tail and self._held_size < READ_AHEAD_SIZE:
+            if self.loaded == self.tail and self._may_hold(size):
                 self._hold(end, size, batch)
             self.tail, self.size = end, self.size + size
 
+    def let_go(self) -> None:
+        """Hold nothing until more is asked for. What was sent cannot be sent again before `close_reader`."""
+        while self._batches and self._batches[-1][0] > self.sent:
+            self._batches.pop()
+        self._held, self._held_from, self._absent_batches = [], self.sent, len(self._batches)
+        self._is_dormant, self._refused_size = True, 0
+        self._weigh(-self.held_size)
+
     def close_reader(self) -> None:
-        self.is_read, self._held, self._held_size = False, [], 0
-        self._held_from = self.done
-        self._batches.clear()
         self.rewind()
+        self.let_go()
+        self.is_read = self._is_dormant = False
 
     @staticmethod
     def delete(db: sqlite3.Connection, name: str) -> None:
         db.execute("DELETE FROM _outboxes WHERE name = ?", (name,))
         db.execute("DELETE FROM _outbox_messages WHERE name = ?", (name,))
 
+    def _may_hold(self, size: int) -> bool:
+        held = self.held_size
+        return self.is_read and not self._is_dormant and held < READ_AHEAD_SIZE and self._read_ahead.allows(held, size)
+
     def _refill(self, db: sqlite3.Connection) -> None:
-        query = "SELECT until, size, messages FROM _outbox_messages WHERE name = ? AND until > ? ORDER BY until LIMIT 1"
-        while self.is_read and self.loaded < self.tail and self._held_size < READ_AHEAD_SIZE:
-            end, size, blob = db.execute(query, (self.name, self.loaded)).fetchone()
-            self._hold(end, size, _MESSAGES.decode(blob)[self.loaded - end :])
+        following = "FROM _outbox_messages WHERE name = ? AND until > ? ORDER BY until LIMIT 1"
+        while self.loaded < self.tail and self._may_hold(self._refused_size):
+            where = (self.name, self.loaded)
+            end, size = db.execute(f"SELECT until, size {following}", where).fetchone()
+            self._refused_size = size
+            if self._may_hold(size):
+                (blob,) = db.execute(f"SELECT messages {following}", where).fetchone()
+                self._hold(end, size, _MESSAGES.decode(blob)[self.loaded - end :])
 
     def _hold(self, end: int, size: int, messages: list[Message]) -> None:
         self._held += messages
-        self._held_size += size
         self._batches.append((end, size))
+        self._refused_size = 0
+        self._weigh(size)
 
     def _release(self, size: int) -> None:
         self.size -= size
-        self._held_size -= size
+        if self._absent_batches:
+            self._absent_batches -= 1
+        else:
+            self._weigh(-size)
+
+    def _weigh(self, change: int) -> None:
+        self.held_size += change
+        self._read_ahead.size += change

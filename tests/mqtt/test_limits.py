@@ -157,6 +157,20 @@ def test_a_long_backlog_stays_on_disk(start, join):
     assert peak_mib(gateway) - before < 50
 
 
+def test_a_fleet_that_returns_to_backlogs_and_acknowledges_nothing_holds_little_and_starves_nobody(start, join):
+    gateway, fleet = start('[mqtt]\nmax_total_queue_size = "16MiB"\nmax_inflight = 1'), range(120)
+    for client_id in [*map(str, fleet), "good"]:
+        join(gateway, client_id, to="a", **LASTING).leave()
+    publisher, payloads = join(gateway), numbered(25, 40_000)
+    for payload in payloads:
+        publisher.publish("a", payload)
+    before, stuck = peak_mib(gateway), [join(gateway, str(n), **LASTING) for n in fleet]
+    for reader in (join(gateway, "good", **LASTING), stuck[0], stuck[-1]):
+        assert [reader.message().payload for _ in payloads] == payloads
+    assert peak_mib(gateway) - before < 50
+    assert count(gateway, "slow_subscribers") == count(gateway, "messages_dropped") == 0
+
+
 def test_overload_pushes_back_and_loses_nothing(start, join):
     gateway, total = start(SITE), 30_000
     device, before = join(gateway, socket_buffer=65_536, keep_alive=60), peak_mib(gateway)

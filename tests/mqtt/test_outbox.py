@@ -7,7 +7,7 @@ import pytest
 from gateway.core.log import Message
 from gateway.store import outbox as outbox_module
 from gateway.store.database import open_writer
-from gateway.store.outbox import DurableOutbox, Outbox, size_of
+from gateway.store.outbox import DurableOutbox, Outbox, ReadAhead, size_of
 
 READ_AHEAD = 2_000
 
@@ -83,7 +83,8 @@ def test_outbox(seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_durable_outbox_through_failed_transactions_and_restarts(db, seed):
     rng, size_limit = random.Random(seed), 12_000 if seed % 2 else 10**9
-    receiver, saved = Receiver(DurableOutbox("a", size_limit), rng), set()
+    shared = ReadAhead(3_000, 500) if seed % 3 else ReadAhead()
+    receiver, saved = Receiver(DurableOutbox("a", size_limit, shared), rng), set()
 
     def toggle_reader():
         if receiver.outbox.is_read:
@@ -93,9 +94,12 @@ def test_durable_outbox_through_failed_transactions_and_restarts(db, seed):
             receiver.outbox.is_read = True
 
     def use():
-        for step in rng.choices([receiver.take, receiver.finish, toggle_reader], [6, 6, 1], k=rng.randrange(4)):
+        steps = [receiver.take, receiver.finish, toggle_reader, receiver.outbox.let_go]
+        for step in rng.choices(steps, [6, 6, 1, 1], k=rng.randrange(4)):
             step()
             receiver.check()
+            outbox = receiver.outbox
+            assert shared.size == outbox.held_size >= size_of(receiver.accepted[outbox.sent : outbox.loaded])
 
     def commit(messages, failures):
         nonlocal saved
@@ -114,12 +118,15 @@ def test_durable_outbox_through_failed_transactions_and_restarts(db, seed):
         commit(receiver.new_messages(), rng.choice([0, 0, 0, 1, 2]))
         use()
         if rng.random() < 0.05:
-            receiver.outbox, receiver.finished, receiver.in_flight = DurableOutbox("a", size_limit), set(saved), []
+            receiver.outbox.close_reader()
+            receiver.outbox = DurableOutbox("a", size_limit, shared)
+            receiver.finished, receiver.in_flight = set(saved), []
             receiver.outbox.load(db)
         receiver.check()
     while receiver.outbox.done < len(receiver.accepted):
         commit([], 0)
     commit([], 0)
+    assert shared.size == 0
     assert (receiver.outbox.size, db.execute("SELECT count(*) FROM _outbox_messages").fetchone()) == (0, (0,))
 
 
@@ -133,6 +140,26 @@ def test_a_long_queue_is_read_back_a_little_at_a_time_however_unequal_its_messag
     assert outbox.needs_refill
     outbox.write(db, [])
     assert READ_AHEAD <= size_of(outbox.take(1_000)[1]) <= 2 * READ_AHEAD
+
+
+def test_outboxes_share_their_memory_and_each_is_sure_of_a_little(db):
+    shared = ReadAhead(limit=4_000, share=200)
+    *large, small = outboxes = [DurableOutbox(str(n), 10**9, shared) for n in range(11)]
+    for outbox in outboxes:
+        for _ in range(3):
+            outbox.write(db, [Message(b"t", b"" if outbox is small else bytes(839))])
+            outbox.committed()
+        outbox.is_read = True
+        outbox.write(db, [])
+    assert [each.held_size for each in outboxes] == [2_000, 1_000, 1_000, *[0] * 7, 161]
+    assert [each.is_starved for each in large] == [False] * 3 + [True] * 7
+    assert not any(each.needs_refill for each in outboxes)
+
+    large[0].take(1)
+    large[0].let_go()
+    assert large[3].needs_refill
+    assert large[0].take(1) == (1, []) and not large[0].needs_refill  # its window is full
+    assert large[0].take(2) == (1, []) and large[0].needs_refill
 
 
 def test_deleting_an_outbox_spares_the_others(db):
