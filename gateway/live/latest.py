@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 _ROWS_PER_TURN, _ROWS_AT_FIRST = 8_192, 64
 _SECONDS_PER_TURN = 0.003
+# Longer keys are left out, since a sender chooses them and thousands are read at once.
+MOST_KEY_BYTES = 1_024
 _SECONDS_BETWEEN_SWEEPS = 2
 # With more, it does not ask how often they want to hear.
 _FEW_WATCHERS = 64
@@ -93,6 +95,9 @@ class Latest(View):
             while self._high < newest:
                 async with self._turns.take():
                     changed |= dict.fromkeys(self._read_newer(newest))
+                if len(changed) > self._most_keys:
+                    self.note([*changed, *self._forget_some()])
+                    changed = {}
             if self._low and self._depth_left > 0 and len(self._seqs) < self._most_keys:
                 async with self._turns.take():
                     changed |= dict.fromkeys(self._read_older())
@@ -129,11 +134,15 @@ class Latest(View):
             return int((db.execute(query, (start, self._rows_per_turn - 1)).fetchone() or (otherwise,))[0])
 
     def _latest_between(self, after: int, until: int, is_full: bool) -> dict[Key, int]:
-        names, began = ", ".join(map(quoted, self.shape.keys)), time.thread_time()
+        keys, began = list(map(quoted, self.shape.keys)), time.thread_time()
+        is_long = " OR ".join(f"length(CAST({key} AS BLOB)) > {MOST_KEY_BYTES}" for key in keys) or "NULL"
+        groups = ", ".join([f"({is_long}) IS TRUE", *(f"iif({is_long}, NULL, {key})" for key in keys)])
         rows = f"FROM {self._table} NOT INDEXED WHERE _seq > ? AND _seq <= ?"
-        query = f"SELECT max(_seq), {names} {rows} GROUP BY {names}" if names else f"SELECT max(_seq) {rows}"
+        query = f"SELECT max(_seq), {groups} {rows}" + f" GROUP BY {groups}" * bool(keys)
         with self._reader.reading() as db:
-            found = {row[1:]: row[0] for row in db.execute(query, (after, until)) if row[0]}
+            latest = db.execute(query, (after, until)).fetchall()
+        found = {row[2:]: row[0] for row in latest if row[0] and not row[1]}
+        self.is_complete &= not any(row[1] for row in latest)
         if is_full:
             fitting = int(self._rows_per_turn * _SECONDS_PER_TURN / max(time.thread_time() - began, 1e-6))
             self._rows_per_turn = max(1, min(fitting, 4 * self._rows_per_turn, _ROWS_PER_TURN))

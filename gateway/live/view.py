@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
 from typing import Any, Protocol
 
+from gateway.core.windows.state import key_weight
 from gateway.live.rows import Reader, is_key, keys_after, selecting
 from gateway.live.shapes import Key, Shape
 from gateway.live.wanted import Selection
@@ -30,6 +31,7 @@ class View:
         # A cursor is an epoch and a version. It can be resumed from unless it is below `floor`.
         self.epoch, self.version, self.floor = secrets.token_hex(6), 0, 0
         self._changed_at: OrderedDict[Key, int] = OrderedDict()
+        self._weight = 0
         # Under None, those that follow every key.
         self.watchers: defaultdict[Key | None, set[Watcher]] = defaultdict(set)
         # Whether changes are being noticed; whether every key is known that will be; and whether that is all of them.
@@ -63,17 +65,19 @@ class View:
         self.version += 1
         changed_at, watchers = self._changed_at, self.watchers
         if keys is None:
-            self.floor = self.version
+            self.floor, self._weight = self.version, 0
             changed_at.clear()
             self._wake_everyone()
             return
         for key in keys:
+            if changed_at.pop(key, None) is None:
+                self._weight += key_weight(key)
             changed_at[key] = self.version
-            changed_at.move_to_end(key)
             for watcher in watchers.get(key, ()):
                 watcher.wake()
-        while len(changed_at) > self._most_keys:
-            self.floor = changed_at.popitem(last=False)[1]
+        while self._weight > self._most_keys:
+            key, self.floor = changed_at.popitem(last=False)
+            self._weight -= key_weight(key)
         for watcher in watchers.get(None, ()):
             watcher.wake()
 

@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 
@@ -116,6 +117,38 @@ def test_the_keys_watched_for_silence_are_bounded(bench):
     gateway.wait(100)
     assert [key for key, _, _ in history(gateway)] == ["a", "b"]
     assert gateway.engine.counts["heat", "unwatched"] == 1
+
+
+def test_a_long_key_counts_as_several(bench):
+    gateway = bench("limits.watched_keys = 5" + site('{ key = "k", silent = "1m" }'))
+    gateway.feed(*({"k": key} for key in ["a" * 800, "b", "c"]))
+    gateway.wait(100)
+    assert [key[0] for key, _, _ in history(gateway)] == ["a", "b"]
+
+
+def test_the_keys_that_wait_out_a_hold_are_bounded_and_raised_ones_make_room(bench):
+    gateway = bench("limits.watched_keys = 2" + site('{ key = "k", when = "x > 9", hold = "30s" }'))
+    gateway.feed(*({"k": key, "ts": T0 // SECOND, "x": 10} for key in "abc"))
+    gateway.wait(100)
+    gateway.feed(*readings(10, 10, 10, 10, k="d"))
+    assert [key for key, _, _ in history(gateway)] == ["a", "b", "d"]
+    assert gateway.engine.counts["heat", "unwatched"] == 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_raised_keys_leave_memory_and_no_answer_changes(bench, seed):
+    chance, roomy, tight = random.Random(seed), bench(site(HOT)), bench("limits.watched_keys = 3" + site(HOT))
+    for at in range(150):
+        batch = [readings(chance.choice([0, 7, 10, 10]), k=str(chance.randrange(40)), first=at)[0] for _ in range(5)]
+        if chance.random() < 0.2:
+            tight.fail_to_commit(*({**each, "x": 10 - each["x"]} for each in batch))
+        if chance.random() < 0.05:
+            tight.restart()
+        roomy.feed(*batch)
+        tight.feed(*batch)
+        assert len(tight.engine._alarms[0]._keys.states) <= 3
+    assert (history(tight), tight.published) == (history(roomy), roomy.published)
+    assert sum(cleared is None for _, _, cleared in history(tight)) > 10
 
 
 def test_at_the_end_of_the_input_a_hold_that_has_run_out_is_raised(bench):

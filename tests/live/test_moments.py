@@ -10,6 +10,8 @@ import pytest
 from gateway.live.hub import Hub
 from gateway.live.mirror import Mirrors
 from gateway.live.outlet import Outlet
+from gateway.live.shapes import Shape
+from gateway.live.view import View
 from gateway.live.wanted import Wanted
 from tests.core.bench import Bench
 from tests.live.clients import Copy
@@ -119,6 +121,24 @@ def test_rows_that_turn_out_large_still_come_in_small_messages(scene, source):
             assert max(each["size"] for each in copy.messages) < 300_000
 
     asyncio.run(play())
+
+
+def test_a_latest_row_with_a_very_long_key_is_left_out_and_the_subscriber_is_told(scene):
+    async def play():
+        async with scene() as it:
+            it.batch(*((1, n, None, note) for n, note in enumerate([None, "a" * 1_024, "é" * 513, "b"])))
+            copy = it.subscribe("writes", by=["k", "note"])
+            await it.until(lambda: copy.is_ready)
+            assert (copy.values("n"), copy.messages[-1]["complete"]) == ([(0,), (1,), (3,)], False)
+
+    asyncio.run(play())
+
+
+def test_a_long_key_counts_as_several_of_the_changed_ones():
+    view = View(Shape("t", {"k": "text"}, ("k",)), None, most_keys=5)
+    for key in ["a", "b", "a", "c" * 800]:
+        view.note([(key,)])
+    assert (view.changed_since(0), view.floor) == ([("a",), ("c" * 800,)], 2)
 
 
 @pytest.mark.parametrize("most", [1, 100])

@@ -11,12 +11,12 @@ from gateway.config import dataflow
 from gateway.core.frame import Frame
 from gateway.core.log import Effects, Message, Publication
 from gateway.core.meta import mark_unreplicated
+from gateway.core.steps.alarm_keys import AlarmKeys, KeyState
 from gateway.core.steps.publish import Destination, Publish
 from gateway.core.steps.step import Step, TimedStep
 from gateway.core.tables import BUILT_IN
 from gateway.core.usersql import UserSql
 from gateway.core.windows.machine import key_text
-from gateway.core.windows.state import decode_key, encode_key
 from gateway.sql.procedure import RowSql
 from gateway.times import DAY, SECOND
 from gateway.topics import as_level
@@ -43,7 +43,7 @@ class AlarmPlan:
     conditions: RowSql | None
     # The source that its messages go to, or None for the built-in listener.
     to: str | None
-    # How many keys it may watch for silence.
+    # How many keys it may watch for silence, or wait for through a `hold`.
     most_keys: int
     # Whether its events are replicated, so that a key means the same at every gateway, and any may clear it.
     is_shared: bool = False
@@ -68,16 +68,6 @@ def alarm_message(state: str, row: Sequence[Any]) -> Message:
     return Message(f"alarms/{shown['name']}/{level}".encode(), msgspec.json.encode(shown | {"state": state}))
 
 
-class _State(msgspec.Struct, array_like=True, frozen=True):
-    """Of a key that is not simply fine. The order of its fields is part of the database's format."""
-
-    is_raised: bool = False
-    # The event time since which `when` has held, or at which the alarm was raised.
-    since: int | None = None
-    # What `publish` needs of the last row that changed this, for when a timer raises the alarm.
-    row: dict[str, Any] = {}
-
-
 class Alarm(TimedStep):
     def __init__(self, sql: UserSql, pipeline: str, takes: str, plan: AlarmPlan, publishers: Sequence[Publish]) -> None:
         super().__init__(pipeline, f"alarm {plan.name}", [takes])
@@ -85,26 +75,26 @@ class Alarm(TimedStep):
         self._sql, self.plan, self._config, self._publishers = sql, plan, plan.config, publishers
         self._needed = list(dict.fromkeys(name for each in publishers for name in each.destination.inputs))
         self._is_open = "name = ? AND key IS ? AND cleared_at IS NULL" + " AND _peer IS NULL" * (not plan.is_shared)
-        self._states: dict[Hashable, _State] = {}
-        self._journal: list[tuple[int, Hashable, _State | None]] = []
+        self._keys = self._no_keys()
         # The age at which each key's hold or silence is up; and, from this transaction, what will replace those.
         self._due: dict[Hashable, int] = {}
         self._heard: list[tuple[int, Hashable, int]] = []
 
     def open(self, age: int) -> None:
         """Time spent down is no silence: every wait begins again."""
-        stored = self._sql.db.execute("SELECT key, state FROM _alarm_keys WHERE name = ?", (self.plan.name,))
-        self._states = {decode_key(key): msgspec.msgpack.decode(state, type=_State) for key, state in stored}
+        self._keys = self._no_keys()
+        self._keys.load()
         wait = self._config.hold if self._config.silent is None else self._config.silent
-        self._due = {key: age + wait for key, state in self._states.items() if not state.is_raised}
+        self._due = {key: age + wait for key, state in self._keys.states.items() if not state.is_raised}
 
     def take_over_from(self, other: "Alarm") -> None:
         """Instead of `open`. Every wait goes on."""
-        self._states, self._due = other._states, other._due
+        self._keys, self._due = other._keys, other._due
 
     def run(self, frame: Frame, effects: Effects) -> Frame:
         conditions = self.plan.conditions
-        entries = zip(range(len(frame)), frame.values("_seq"), self._keys(frame), strict=True)
+        self._keys.fetch(keys := self._keys_of(frame))
+        entries = zip(range(len(frame)), frame.values("_seq"), keys, strict=True)
         if conditions is None:
             for at, seq, key in entries:
                 self._heard_from(frame, at, seq, key, effects)
@@ -112,21 +102,21 @@ class Alarm(TimedStep):
         with self._sql as db:
             truths = [db.execute(conditions.text, row).fetchone() for row in frame.rows(conditions.inputs)]
         for at, seq, key in entries:
-            if key in self._states or (truths[at][0] and self._has_room(effects)):
+            if key in self._keys.states or (truths[at][0] and self._has_room(effects)):
                 self._judge(frame, at, seq, key, truths[at], effects)
         return frame
 
     def due(self, effects: Effects) -> Sequence[Hashable]:
-        busy = {key for _, key, _ in self._heard} | {key for _, key, _ in self._journal}
+        busy = {key for _, key, _ in self._heard} | self._keys.changed
         if effects.is_end and self._config.hold:
             # No later reading will settle these, so the end of the input does.
-            waiting = ((key, self._states[key].since or 0) for key in self._due if key not in busy)
+            waiting = ((key, self._keys.states[key].since or 0) for key in self._due if key not in busy)
             return [key for key, since in waiting if since + self._config.hold <= effects.now.wall]
         return [key for key, due in self._due.items() if due <= effects.now.age and key not in busy]
 
     def time_out(self, due: Frame, effects: Effects) -> None:
         for seq, key in due.rows(["_seq", "key"]):
-            state = self._states[key]
+            state = self._keys.states[key]
             time = effects.now.wall if state.since is None else state.since + self._config.hold
             self._raise(seq, key, time, state.row, effects)
 
@@ -143,59 +133,62 @@ class Alarm(TimedStep):
                 return  # the peer's alarm of this name has other keys
         query = f"SELECT min(raised_at) FROM alarms WHERE {self._is_open}"
         (since,) = self._sql.db.execute(query, (self.plan.name, shown)).fetchone()
-        if (since is not None) != (key in self._states and self._states[key].is_raised):
-            self._set(seq, key, None if since is None else _State(is_raised=True, since=since))
+        self._keys.fetch([key])
+        if (since is not None) != (key in self._keys.states and self._keys.states[key].is_raised):
+            self._keys.put(seq, key, None if since is None else KeyState(is_raised=True, since=since))
 
     def hear_through_peer(self, frame: Frame, effects: Effects) -> None:
         """A key that has moved to another gateway is not silent."""
-        for seq, key in zip(frame.values("_seq"), self._keys(frame), strict=True):
-            if key in self._states and not self._states[key].is_raised:
+        for seq, key in zip(frame.values("_seq"), self._keys_of(frame), strict=True):
+            if key in self._keys.states and not self._keys.states[key].is_raised:
                 self._heard.append((seq, key, effects.now.age + (self._config.silent or 0)))
 
     def undo(self, seq: int) -> None:
         while self._heard and self._heard[-1][0] >= seq:
             self._heard.pop()
-        while self._journal and self._journal[-1][0] >= seq:
-            _, key, state = self._journal.pop()
-            self._remember(key, state)
+        self._keys.undo(seq)
 
     def committed(self) -> None:
         self._due.update((key, due) for _, key, due in self._heard)
-        for _, key, _ in self._journal:
-            if key not in self._states or self._states[key].is_raised:
+        for key in self._keys.changed:
+            if key not in self._keys.states or self._keys.states[key].is_raised:
                 self._due.pop(key, None)
-        self._heard, self._journal = [], []
+        self._heard = []
+        self._keys.committed()
 
-    def _keys(self, frame: Frame) -> Sequence[Hashable]:
+    def _no_keys(self) -> AlarmKeys:
+        plan = self.plan
+        return AlarmKeys(self._sql.db, plan.name, plan.most_keys, plan.has_key_limit or plan.conditions is None)
+
+    def _keys_of(self, frame: Frame) -> Sequence[Hashable]:
         names = self._config.key
         return frame.values(names[0]) if len(names) == 1 else list(frame.rows(names))
 
     def _has_room(self, effects: Effects) -> bool:
-        if is_full := self.plan.has_key_limit and len(self._states) >= self.plan.most_keys:
+        if is_full := self._keys.is_full:
             effects.counts[self.owner, "unwatched"] += 1
         return not is_full
 
     def _heard_from(self, frame: Frame, at: int, seq: int, key: Hashable, effects: Effects) -> None:
-        if key not in self._states and len(self._states) >= self.plan.most_keys:
-            effects.counts[self.owner, "unwatched"] += 1
+        if key not in self._keys.states and not self._has_room(effects):
             return
         self._heard.append((seq, key, effects.now.age + (self._config.silent or 0)))
-        if (state := self._states.get(key)) is None or state.is_raised:
+        if (state := self._keys.states.get(key)) is None or state.is_raised:
             if state:
                 self._clear(seq, key, effects.now.wall, self._row(frame, at), effects)
-            self._set(seq, key, _State(row=self._row(frame, at)))
+            self._keys.put(seq, key, KeyState(row=self._row(frame, at)))
 
     def _judge(self, frame: Frame, at: int, seq: int, key: Hashable, truths: Sequence[Any], effects: Effects) -> None:
         (when, clear), time, hold = truths, frame.values("_time")[at], self._config.hold
-        state = self._states.get(key) or _State(since=time, row=self._row(frame, at))
+        state = self._keys.states.get(key) or KeyState(since=time, row=self._row(frame, at))
         gap = 0 if state.since is None else time - state.since
         if -_MOST_OUT_OF_ORDER <= gap < 0:
             if not self.plan.follows_state:
                 return  # an older reading says nothing against a newer one
             time, gap = time - gap, 0
         if not state.is_raised and not 0 <= gap <= hold + _CLOCK_LEAP:
-            self._set(seq, key, None)  # the clock was set, so the time held is unknown
-            state = _State(since=time, row=self._row(frame, at))
+            self._keys.put(seq, key, None)  # the clock was set, so the time held is unknown
+            state = KeyState(since=time, row=self._row(frame, at))
             if not when:
                 return
         if not state.is_raised:
@@ -204,18 +197,18 @@ class Alarm(TimedStep):
             if time > held_until or (time == held_until and when):
                 self._raise(seq, key, held_until, self._row(frame, at) if when else state.row, effects)
             elif when == 0:
-                self._set(seq, key, None)
-            elif key not in self._states:
-                self._set(seq, key, state)
+                self._keys.put(seq, key, None)
+            elif key not in self._keys.states:
+                self._keys.put(seq, key, state)
                 self._heard.append((seq, key, effects.now.age + hold))
-        if clear and not when and key in self._states and self._states[key].is_raised:
+        if clear and not when and key in self._keys.states and self._keys.states[key].is_raised:
             self._clear(seq, key, time, self._row(frame, at), effects)
-            self._set(seq, key, None)
+            self._keys.put(seq, key, None)
 
     def _raise(self, seq: int, key: Hashable, time: int, row: dict[str, Any], effects: Effects) -> None:
         values = (seq, self.plan.name, self._shown(key), self._config.severity, time)
         self._announce("raise", seq, self._sql.db.execute(RAISE_ALARM, values).fetchall(), row, effects)
-        self._set(seq, key, _State(is_raised=True, since=time))
+        self._keys.put(seq, key, KeyState(is_raised=True, since=time))
         effects.counts[self.owner, "alarms"] += 1
 
     def _clear(self, seq: int, key: Hashable, time: int, row: dict[str, Any], effects: Effects) -> None:
@@ -236,23 +229,6 @@ class Alarm(TimedStep):
 
     def _shown(self, key: Hashable) -> Any:
         return (key_text(key) if key else None) if type(key) is tuple else key
-
-    def _set(self, seq: int, key: Hashable, state: _State | None) -> None:
-        self._journal.append((seq, key, self._states.get(key)))
-        self._remember(key, state)
-        where = (self.plan.name, encode_key(key))
-        if state is None:
-            self._sql.db.execute("DELETE FROM _alarm_keys WHERE name = ? AND key = ?", where)
-        else:
-            self._sql.db.execute(
-                "INSERT OR REPLACE INTO _alarm_keys VALUES (?, ?, ?)", (*where, msgspec.msgpack.encode(state))
-            )
-
-    def _remember(self, key: Hashable, state: _State | None) -> None:
-        if state is None:
-            self._states.pop(key, None)
-        else:
-            self._states[key] = state
 
 
 class Hearing(Step):

@@ -41,6 +41,11 @@ def key_length(key: Any) -> int:
     return sum(len(part) for part in key_parts(key) if type(part) in (str, bytes))
 
 
+def key_weight(key: Any) -> int:
+    """How many it counts as, where keys are limited by number."""
+    return 1 + key_length(key) // 256
+
+
 def encode_key(key: Any) -> bytes:
     """1 and 1.0 are one key, in SQL as in a dict."""
     parts = key_parts(key)
