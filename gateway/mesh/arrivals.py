@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Callable
-from functools import partial
+from typing import NamedTuple
 
 from gateway.core.attempts import Attempts
 from gateway.core.following import Arrival
@@ -18,11 +18,20 @@ from gateway.mesh.rows import Stamp
 _MOST_UNFOLLOWED = 100
 
 
+class _Unsorted(NamedTuple):
+    stamp: Stamp
+    record: Record
+    had_seen: Callable[[Dot], bool]
+    # For each of the record's `events`.
+    claims: list[list[Entry]]
+
+
 class Arrivals:
     """For one transaction."""
 
     def __init__(self, replica: Replica, parts: Parts, draft: Draft) -> None:
         self._replica, self._parts, self._draft = replica, parts, draft
+        self._unsorted: list[_Unsorted] = []
         self._records: list[list[Arrival]] = []
         # For each of their events, the record that brought it.
         self._dots: list[Dot] = []
@@ -33,23 +42,23 @@ class Arrivals:
 
     def add(self, stamp: Stamp, record: Record) -> None:
         """Call it once the record is in the log."""
-        replica, arrivals, place = self._replica, [], 0
+        claims, place = [], 0
         for events in record.events:
-            stream = events.copies.stream
-            claims = entries(stamp, place, record.member, record.is_frozen, events)
-            place += len(claims)
-            ids = (
-                self._new_ids(stamp.origin, events, claims)
-                if claims
-                else dict.fromkeys(range(len(events.copies.events.rows)))
-            )
-            if stream in self._parts.following.streams:
-                arrivals.append(Arrival(replica.standing.name(record.member), events.copies, ids))
-            elif len(replica.unfollowed) < _MOST_UNFOLLOWED:
-                replica.unfollowed.add(stream)
-        if arrivals:
-            self._records.append(arrivals)
-            self._dots += [stamp[:2]] * sum(len(each.ids) for each in arrivals)
+            claims.append(entries(stamp, place, record.member, record.is_frozen, events))
+            place += len(claims[-1])
+        self._unsorted.append(_Unsorted(stamp, record, self._replica.log.seen_by(stamp.origin), claims))
+
+    def sort_out(self) -> None:
+        """Store and judge the claims of what was added. Rivals are rare, so they are first sought for all at once."""
+        unsorted, self._unsorted = self._unsorted, []
+        claims = [claim for each in unsorted for own in each.claims for claim in own]
+        is_contested = len({each.id for each in claims}) < len(claims) or bool(
+            claims and self._replica.claims.with_ids_of(claims)
+        )
+        if not is_contested:
+            self._replica.claims.add(claims)
+        for each in unsorted:
+            self._sort_out_record(each, is_contested)
 
     def add_history(self, page: Page, has: Callable[[Dot], bool]) -> None:
         arrivals, dots = unseen(page, self._parts.following, self._parts.ids, has)
@@ -76,11 +85,31 @@ class Arrivals:
             for seq in self._known(stream, [id]).values():
                 db.execute("INSERT OR REPLACE INTO _winners VALUES (?, ?)", (seq, decisions))
 
-    def _new_ids(self, origin: int, events: Events, claims: list[Entry]) -> dict[int, str | None]:
+    def _sort_out_record(self, unsorted: _Unsorted, is_contested: bool) -> None:
+        replica, record, arrivals = self._replica, unsorted.record, []
+        for events, claims in zip(record.events, unsorted.claims, strict=True):
+            stream, rivals = events.copies.stream, {}
+            if is_contested:
+                rivals = replica.claims.rivals(claims, unsorted.had_seen)
+                replica.claims.add(claims)
+            ids = (
+                self._new_ids(events, claims, rivals)
+                if claims
+                else dict.fromkeys(range(len(events.copies.events.rows)))
+            )
+            if stream in self._parts.following.streams:
+                arrivals.append(Arrival(replica.standing.name(record.member), events.copies, ids))
+            elif len(replica.unfollowed) < _MOST_UNFOLLOWED:
+                replica.unfollowed.add(stream)
+        if arrivals:
+            self._records.append(arrivals)
+            self._dots += [unsorted.stamp[:2]] * sum(len(each.ids) for each in arrivals)
+
+    def _new_ids(
+        self, events: Events, claims: list[Entry], rivals: dict[tuple[str, str], list[Entry]]
+    ) -> dict[int, str | None]:
         replica, stream = self._replica, events.copies.stream
         new: dict[int, str | None] = {}
-        rivals = replica.claims.rivals(claims, partial(replica.log.had_seen, origin))
-        replica.claims.add(claims)
         # Otherwise a known id without a rival is one that its gateway had seen and then forgotten: it is free again.
         known = self._known(stream, [each.id for each in claims]) if rivals or events.has_gap else {}
         for place, claim in enumerate(claims):

@@ -61,11 +61,14 @@ class Claims:
         # Whether some of our own may be waiting to be reversed.
         self.has_lost = self._had_lost = True
 
+    def with_ids_of(self, new: Sequence[Entry]) -> list[Entry]:
+        query = "SELECT * FROM _mesh_claims WHERE id IN (SELECT value FROM json_each(?))"
+        return list(map(Entry._make, self._db.execute(query, (msgspec.json.encode([e.id for e in new]).decode(),))))
+
     def rivals(self, new: Sequence[Entry], had_seen: Callable[[Dot], bool]) -> dict[tuple[str, str], list[Entry]]:
         """By stream and id, the claims that these were made without knowing of."""
         found = defaultdict(list)
-        query = "SELECT * FROM _mesh_claims WHERE id IN (SELECT value FROM json_each(?))"
-        for old in map(Entry._make, self._db.execute(query, (msgspec.json.encode([e.id for e in new]).decode(),))):
+        for old in self.with_ids_of(new):
             if not had_seen(old[:2]):
                 found[old.stream, old.id].append(old)
         return found

@@ -73,6 +73,7 @@ class Incoming:
                     self._show()
             origin = None
             self._show()
+            arrivals.sort_out()
         except Misfit as misfit:
             if origin is not None:
                 replica.inbox.paused[origin] = str(misfit)
@@ -96,6 +97,7 @@ class Incoming:
             arrivals.add(stamp, record)
             replica.talk.is_urgent |= any(claim.undo for each in record.events for claim in each.claims)
         if record.lost or record.reversed:
+            arrivals.sort_out()
             replica.claims.mark_lost(record.lost)
             replica.claims.remove(record.reversed)
         if record.member == replica.standing.id:

@@ -90,9 +90,10 @@ class Log:
         each = self._moved.get(origin) or self._origins.get(origin)
         return each.member if each else None
 
-    def had_seen(self, origin: int, dot: Dot) -> bool:
-        """When it wrote the last of its records that is applied here."""
-        return origin == dot[0] or origin == self.origin or self._moved[origin].past.get(dot[0], 0) >= dot[1]
+    def seen_by(self, origin: int) -> Callable[[Dot], bool]:
+        """Tells what it had seen when it wrote the last of its records that is applied here now."""
+        past = dict(self._moved[origin].past)
+        return lambda dot: origin == dot[0] or past.get(dot[0], 0) >= dot[1]
 
     def next_clock(self, wall: int) -> int:
         self._clock = self._clock + 1 if wall <= self._clock <= wall + MOST_CLOCK_LEAD else wall
