@@ -58,3 +58,50 @@ def test_check_reads_as_the_service_but_not_for_a_draft(config, monkeypatch):
     for file in (draft, config):
         CliRunner().invoke(app, ["check", "-c", str(file)], catch_exceptions=False)
     assert became == [packaged.DATA_DIR]
+
+
+@pytest.fixture
+def as_root(monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+
+
+def test_commands_take_the_secrets_that_the_service_gets(config, as_root):
+    config.with_name("secrets").write_text("GATEWAY_HTTP__TOKEN=sesame\nGATEWAY_HTTP__PORT=1\nLD_PRELOAD=x\n")
+    (draft := config.with_name("draft.toml")).write_text("")
+    assert load_settings(draft).http.token is None
+    os.environ["GATEWAY_HTTP__PORT"] = "2"
+    http = load_settings(config).http
+    assert (http.token.get_secret_value(), http.port, os.environ.get("LD_PRELOAD") == "x") == ("sesame", 2, False)
+
+
+def test_the_service_does_not_read_its_secrets_again(config, as_root, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 999)
+    config.with_name("secrets").write_text("GATEWAY_HTTP__TOKEN=sesame\n")
+    assert load_settings(config).http.token is None
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        (" a b#c=$d \r", "a b#c=$d"),
+        ('a\'b"c"', 'a\'b"c"'),
+        ("' a\\b\nc'", " a\\b\nc"),
+        (r'"a\"b\$c\d" ', r'a"b$c\d'),
+        ("a\\\\b\\c\\\nd", "a\\bcd"),
+        ("first\nAWS_X=last\n#AWS_X=no", "last"),
+        ("", ""),
+    ],
+)
+def test_secrets_are_read_as_systemd_reads_them(config, as_root, written, value):
+    config.with_name("secrets").write_text(f"# it's a comment\nAWS_X={written}\nAWS_Y=y")
+    packaged.take_secrets(config)
+    assert (os.environ["AWS_X"], os.environ["AWS_Y"]) == (value, "y")
+
+
+def test_the_service_user_does_not_keep_roots_home(config, as_root, monkeypatch):
+    for call in ("initgroups", "setgid", "setuid"):
+        monkeypatch.setattr(os, call, lambda *_: None)
+    os.environ["HOME"] = "/closed"
+    packaged.become_service_user(packaged.DATA_DIR)
+    assert os.environ["HOME"] == pwd.getpwnam(packaged.USER).pw_dir

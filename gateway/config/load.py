@@ -30,6 +30,7 @@ _SOURCE_KINDS = {get_args(each.model_fields["kind"].annotation)[0]: each for eac
 def load_settings(file: Path | None = None, copy: Path | None = None) -> Settings:
     """A `copy` is read in the place of the file, which need not be there yet."""
     file = file or default_file()
+    packaged.take_secrets(file)
     with located(file=str(file)):
         written = _read(copy or file)
         overrides = dict(_overrides(written))

@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import re
 import shlex
 from pathlib import Path
 
@@ -9,6 +10,15 @@ CONFIG_FILE = Path("/etc/edge-gateway/gateway.toml")
 DATA_DIR = Path("/var/lib/edge-gateway")
 PYTHON = Path("/usr/lib/edge-gateway/bin/python")
 USER = UNIT = "edge-gateway"
+# Beside the configuration. The unit names it as its EnvironmentFile.
+SECRETS = "secrets"
+
+# As systemd reads it: quotes count only at the start of a value, and # only at the start of a line.
+_QUOTED = r"""'(?P<single>[^']*)'|"(?P<double>(?:\\.|[^"\\])*)\""""
+_ASSIGNMENT = re.compile(
+    rf"^[ \t]*(?P<name>\w+)[ \t]*=[ \t]*(?:(?:{_QUOTED})[ \t]*)?(?P<bare>(?:\\.|[^\n\\])*?)[ \t]*$",
+    re.MULTILINE | re.DOTALL,
+)
 
 
 def is_its_config(file: Path) -> bool:
@@ -18,6 +28,30 @@ def is_its_config(file: Path) -> bool:
 def default_data_dir(file: Path) -> Path | None:
     """For a configuration that names none. The service cannot write beside it."""
     return DATA_DIR if file.resolve().parent == CONFIG_FILE.parent else None
+
+
+def take_secrets(file: Path) -> None:
+    """Give root's commands the variables that systemd gives the service. Those that are set already win."""
+    if os.geteuid() != 0 or not is_its_config(file):
+        return
+    try:
+        text = CONFIG_FILE.with_name(SECRETS).read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return
+    for name, value in _variables_in(text).items():
+        if name.startswith(("GATEWAY_", "AWS_")) and "\0" not in value:
+            os.environ.setdefault(name, value)
+
+
+def _variables_in(text: str) -> dict[str, str]:
+    def unescaped(part: str, escapable: str) -> str:
+        return re.sub(rf"\\(?:\n|({escapable}))", r"\1", part)
+
+    matches = (match.groupdict("") for match in _ASSIGNMENT.finditer(text))
+    return {
+        found["name"]: found["single"] + unescaped(found["double"], r'["\\`$]') + unescaped(found["bare"], ".")
+        for found in matches
+    }
 
 
 def start_command(file: Path) -> str:
@@ -35,6 +69,8 @@ def become_service_user(data_dir: Path) -> None:
     os.initgroups(USER, user.pw_gid)
     os.setgid(user.pw_gid)
     os.setuid(user.pw_uid)
+    # libpq looks there for a certificate, and gives up on a folder that is closed to it.
+    os.environ["HOME"] = user.pw_dir
 
 
 def to_read(error: OSError, otherwise: str = "Paths are relative to this file.") -> str:
