@@ -10,6 +10,7 @@ from gateway.backups.making import back_up
 from gateway.cli.main import app
 from gateway.config import packaged
 from gateway.config.load import load_settings
+from gateway.doctor import folder as folder_checks
 from gateway.store.database import claim, writing
 
 
@@ -45,6 +46,8 @@ def test_a_restore_goes_where_the_service_will_look_and_says_what_is_next(config
         (PermissionError, "box.key", "sudo chmod 640"),
         (FileNotFoundError, "box.key", "Paths are relative"),
         (PermissionError, "/home/pat/box.key", "Copy the file into"),
+        (FileNotFoundError, "/tmp/ca.pem", "in a sandbox"),
+        (FileNotFoundError, "/etc/ssl/ca.pem", "Paths are relative"),
     ],
 )
 def test_a_file_that_the_service_cannot_read_gets_its_own_fix(config, kind, name, fix):
@@ -105,3 +108,17 @@ def test_the_service_user_does_not_keep_roots_home(config, as_root, monkeypatch)
     os.environ["HOME"] = "/closed"
     packaged.become_service_user(packaged.DATA_DIR)
     assert os.environ["HOME"] == pwd.getpwnam(packaged.USER).pw_dir
+
+
+@pytest.mark.parametrize(("path", "is_hidden"), [("../plant.password", True), ("plant.password", False)])
+def test_check_and_doctor_name_a_file_that_the_sandbox_hides(config, tmp_path, monkeypatch, path, is_hidden):
+    monkeypatch.setattr(packaged, "become_service_user", lambda _: None)
+    monkeypatch.setattr(packaged, "HIDDEN_FOLDERS", (tmp_path,))
+    (config.parent / path).write_text("sesame")
+    config.write_text(
+        f'sources.plant = {{ kind = "mqtt", url = "mqtt://127.0.0.1", username = "u", password_file = "{path}" }}'
+    )
+    said = CliRunner().invoke(app, ["check", "-c", str(config)], catch_exceptions=False)
+    assert (said.exit_code, "sandbox hides" in said.output) == (0, is_hidden)
+    findings = [each for check in folder_checks.checks(load_settings(config)) for each in check.run()]
+    assert [each.state for each in findings if each.subject == "sandbox"] == ["warning"] * is_hidden

@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO, Any
-
-from pydantic import BaseModel
+from typing import IO
 
 from gateway.backups.archive import CONFIG, DATA, ELSEWHERE
 from gateway.config.settings import Settings
+from gateway.config.types import paths_in
 from gateway.errors import GatewayError
 from gateway.store import damage
 from gateway.store.database import LOCK
@@ -39,7 +38,7 @@ class Contents:
         self.files: dict[str, Path] = {}
         self._data_dir = data_dir = _plain(settings.data_dir)
         self._target, folder = target and _plain(target), _plain(settings.file.parent)
-        named = [_plain(file) for file in (settings.file, *_paths_in(settings), *_python_files(settings))]
+        named = [_plain(file) for file in (settings.file, *paths_in(settings), *_python_files(settings))]
         self._shelves = sorted(state.parent for state in data_dir.glob("models/*/state.json"))
         for file in self._walk(data_dir):
             name = str(file.relative_to(data_dir))
@@ -112,16 +111,6 @@ def _open_shelf(shelf: Path, stack: ExitStack) -> dict[Path, IO[bytes]]:
 def _plain(path: Path) -> Path:
     """With no `..`, and links as they are."""
     return Path(os.path.normpath(path.absolute()))
-
-
-def _paths_in(section: Any) -> Iterator[Path]:
-    if isinstance(section, Path):
-        yield section
-    elif isinstance(section, BaseModel):
-        yield from _paths_in([value for name, value in section if name != "data_dir"])
-    elif isinstance(section, dict | list):
-        for value in section.values() if isinstance(section, dict) else section:
-            yield from _paths_in(value)
 
 
 def _python_files(settings: Settings) -> Iterator[Path]:

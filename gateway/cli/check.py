@@ -11,7 +11,9 @@ import msgspec
 
 from gateway.cli.output import as_cell, print_json
 from gateway.cli.rules import in_a_line
+from gateway.config import packaged
 from gateway.config.settings import Settings
+from gateway.config.types import paths_in
 from gateway.core.assembly import assemble
 from gateway.core.crashes import Crashes
 from gateway.core.replicated import summed_tables
@@ -52,6 +54,8 @@ def run_check(settings: Settings, as_json: bool) -> None:
             print(f"{report['kind']} {report['name']}: {'; '.join([_summary(report), *_replication(report)])}")
     if warning := settings.http.warning:
         print(f"warning: {warning}", file=sys.stderr)
+    if packaged.is_its_config(settings.file) and (hidden := packaged.hidden(paths_in(settings))):
+        print(f"warning: {'. '.join(hidden)}", file=sys.stderr)
     for rule in (msgspec.to_builtins(each) for each in list_rules(book) if each.origin == "console"):
         if as_json:
             print_json({"kind": "rule"} | rule)

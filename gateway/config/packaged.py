@@ -4,6 +4,7 @@ import os
 import pwd
 import re
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
 
 CONFIG_FILE = Path("/etc/edge-gateway/gateway.toml")
@@ -12,6 +13,8 @@ PYTHON = Path("/usr/lib/edge-gateway/bin/python")
 USER = UNIT = "edge-gateway"
 # Beside the configuration. The unit names it as its EnvironmentFile.
 SECRETS = "secrets"
+# By the unit's ProtectHome and PrivateTmp.
+HIDDEN_FOLDERS = tuple(map(Path, ("/home", "/root", "/run/user", "/tmp", "/var/tmp")))
 
 # As systemd reads it: quotes count only at the start of a value, and # only at the start of a line.
 _QUOTED = r"""'(?P<single>[^']*)'|"(?P<double>(?:\\.|[^"\\])*)\""""
@@ -73,13 +76,28 @@ def become_service_user(data_dir: Path) -> None:
     os.environ["HOME"] = user.pw_dir
 
 
+def hidden(files: Iterable[Path]) -> tuple[str, str] | None:
+    """The cause and the fix, if the sandbox hides any of them from the service. Commands run outside it."""
+    unseen = sorted({str(file) for file in files if _is_hidden(file)})
+    if not unseen:
+        return None
+    return f"the service's sandbox hides {', '.join(unseen)}", f"Keep such files in {CONFIG_FILE.parent}."
+
+
+def _is_hidden(file: Path) -> bool:
+    real = Path(os.path.realpath(file))
+    return not real.is_relative_to(CONFIG_FILE.parent) and any(map(real.is_relative_to, HIDDEN_FOLDERS))
+
+
 def to_read(error: OSError, otherwise: str = "Paths are relative to this file.") -> str:
     """The fix for a file that cannot be read. Keys are made with mode 600, and keep it when they are copied."""
     try:
         is_service = pwd.getpwnam(USER).pw_uid == os.geteuid()
     except KeyError:
         return otherwise
-    if not (is_service and isinstance(error, PermissionError) and error.filename):
+    if not (is_service and error.filename):
+        return otherwise
+    if not (isinstance(error, PermissionError) or _is_hidden(Path(error.filename))):
         return otherwise
     if not Path(error.filename).is_relative_to(CONFIG_FILE.parent):
         return f"The service runs as {USER}, in a sandbox. Copy the file into {CONFIG_FILE.parent}, with mode 640."

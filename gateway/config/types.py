@@ -1,6 +1,7 @@
 """The kinds of value that settings share."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -74,6 +75,17 @@ def resolve_paths(section: Any, folder: Path) -> None:
     elif isinstance(section, dict | list):
         for value in section.values() if isinstance(section, dict) else section:
             resolve_paths(value, folder)
+
+
+def paths_in(section: Any) -> Iterator[Path]:
+    """The files that the settings name."""
+    if isinstance(section, Path):
+        yield section
+    elif isinstance(section, BaseModel):
+        yield from paths_in([value for name, value in section if name != "data_dir"])
+    elif isinstance(section, dict | list):
+        for value in section.values() if isinstance(section, dict) else section:
+            yield from paths_in(value)
 
 
 Microseconds = Annotated[int, BeforeValidator(_duration)]

@@ -1,4 +1,4 @@
-"""Whether data_dir and what is in it can be used."""
+"""Whether data_dir and what is in it can be used, and whether the service sees the files that are named."""
 
 import os
 import stat
@@ -8,14 +8,16 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from gateway.config import packaged
 from gateway.config.settings import Settings
+from gateway.config.types import paths_in
 from gateway.doctor import advice
 from gateway.doctor.advice import quoted, user_name
 from gateway.doctor.finding import Check, Finding, Topic
 from gateway.store.damage import DATABASE_FILES
 from gateway.store.database import LOCK
 
-_TOPIC = Topic("disk", "data_dir")
+_TOPIC, _SANDBOX = Topic("disk", "data_dir"), Topic("disk", "sandbox")
 # A folder drain inside it may hold any number.
 _MOST_FILES = 20_000
 _NAMES_SHOWN = 3
@@ -24,6 +26,8 @@ _READ_WRITE = os.R_OK | os.W_OK
 
 def checks(settings: Settings) -> Iterator[Check]:
     yield Check(_TOPIC, lambda: [_judge_folder(settings) or _judge_files(settings)])
+    if packaged.is_its_config(settings.file) and (hidden := packaged.hidden(paths_in(settings))):
+        yield Check(_SANDBOX, lambda: [_SANDBOX.warning(*hidden)])
 
 
 def _judge_folder(settings: Settings) -> Finding | None:
