@@ -114,6 +114,8 @@ def procedure(text):
     ("text", "expected"),
     [
         ("[mqtt\n", ["not valid TOML", "line 1"]),
+        ("[mqtt]\n[mqtt]", ["line 2", "has that section or key already"]),
+        ("[mqtt]\nport = 1\nport = 2\n", ["line 3", "has that section or key already"]),
         ("[stream.a]", ["stream: unknown key", "`streams`"]),
         ("streams.a.fields.x = { typ = 'int' }", ["streams.a.fields.x.typ: unknown key", "`type`"]),
         ("streams.a.fields.x = 'double'", ["streams.a.fields.x.type", "'float'"]),

@@ -95,6 +95,8 @@ def _read(file: Path) -> dict[str, Any]:
         raise ConfigError(f"line {line} is not UTF-8 text", "Save the file as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         fix = 'Text goes in straight "quotes", and text of several lines in """three""".'
+        if str(error).startswith(("Cannot declare", "Cannot overwrite")):
+            fix = "The file has that section or key already. Change it there, and do not add it again."
         raise ConfigError(f"not valid TOML: {error}", fix) from None
 
 
