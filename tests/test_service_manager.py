@@ -28,7 +28,7 @@ def test_a_start_is_given_more_time_while_it_works_and_its_failure_is_the_status
     with pytest.raises(ConfigError), Manager(told.append).reporting():
         work_until_told(told, "EXTEND_TIMEOUT_USEC=")
         raise ConfigError("a\nREADY=1", "Mend it.")
-    assert told[-1] == "STATUS=a READY=1 Mend it."
+    assert told[-1] == "STATUS=a READY=1 | Mend it."
 
 
 def test_the_watchdog_is_fed_through_a_long_job_or_transaction_but_not_by_a_batch_that_spins():

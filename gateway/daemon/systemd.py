@@ -30,7 +30,8 @@ class Manager:
         self._counted_at, self._events = time.monotonic(), 0
 
     def say(self, status: str) -> None:
-        self._notify("STATUS=" + " ".join(status.split()))
+        """On one line, so an error's indented fixes need a mark between them."""
+        self._notify("STATUS=" + " ".join(status.replace("\n  ", " | ").split()))
 
     def ready(self, runner: Runner, addresses: str) -> None:
         self._addresses, self._counted_at, self._runner = addresses, time.monotonic(), runner
