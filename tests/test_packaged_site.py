@@ -8,9 +8,11 @@ from typer.testing import CliRunner
 
 from gateway.backups.making import back_up
 from gateway.cli.main import app
+from gateway.cli.table import run_load
 from gateway.config import packaged
 from gateway.config.load import load_settings
 from gateway.doctor import folder as folder_checks
+from gateway.errors import ConfigError
 from gateway.store.database import claim, writing
 
 
@@ -122,3 +124,11 @@ def test_check_and_doctor_name_a_file_that_the_sandbox_hides(config, tmp_path, m
     assert (said.exit_code, "sandbox hides" in said.output) == (0, is_hidden)
     findings = [each for check in folder_checks.checks(load_settings(config)) for each in check.run()]
     assert [each.state for each in findings if each.subject == "sandbox"] == ["warning"] * is_hidden
+
+
+def test_a_load_says_why_root_cannot_read_the_file(config, tmp_path, monkeypatch):
+    config.write_text('tables.t.columns = "k TEXT PRIMARY KEY"')
+    (file := tmp_path / "t.csv").write_text("k\na\n")
+    monkeypatch.setattr(packaged, "become_service_user", lambda _: monkeypatch.setattr(os, "access", lambda *_: False))
+    with pytest.raises(ConfigError, match=r"(?s)stopped, so this runs as .*systemctl start"):
+        run_load(load_settings(config), "t", file, as_json=False)

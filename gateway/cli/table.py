@@ -1,5 +1,6 @@
 """`gateway table load`."""
 
+import os
 import time
 from contextlib import closing, nullcontext
 from pathlib import Path
@@ -8,7 +9,7 @@ from urllib.parse import quote
 
 from gateway.cli.client import NotRunning, operate
 from gateway.cli.output import print_json
-from gateway.config.packaged import become_service_user
+from gateway.config import packaged
 from gateway.config.settings import Settings
 from gateway.errors import ConfigError, located
 
@@ -41,7 +42,10 @@ def _on_the_file(settings: Settings, name: str, file: Path) -> dict[str, Any]:
     from gateway.store.database import claim, explained, writing
 
     site = RuleBook.load(Site(settings)).site
-    become_service_user(settings.data_dir)
+    packaged.become_service_user(settings.data_dir)
+    if not os.access(file, os.R_OK):
+        cause = f"the gateway is stopped, so this runs as {packaged.USER}, who cannot read {file}"
+        raise ConfigError(cause, f"Run `{packaged.start_command(settings.file)}`, and then this again.")
     with claim(settings.data_dir), explained(settings.database), writing(settings.database) as db:
         # As at a start, which makes the tables. For a site, it is a run that no peer hears.
         peering = open_peering(site, db)
