@@ -39,7 +39,7 @@ def refuse_unless_writable(file: Path) -> None:
 
 def place(backup: Reader, file: Path, data_dir: Path, suffix: str) -> list[Path]:
     """Gives the copies that it kept of files that differed, whose names end in the suffix."""
-    main, kept, gateway_owner = backup.manifest.configuration, [], owner_of(data_dir)
+    main, kept, (user, group) = backup.manifest.configuration, [], owner_of(data_dir)
     # The main file goes last, so that a second attempt finds either all of them or no configuration.
     for name in sorted(backup.manifest.under(CONFIG), key=lambda name: name == main):
         path, mode = file if name == main else file.parent / name, backup.manifest.files[CONFIG + name].mode
@@ -48,7 +48,9 @@ def place(backup: Reader, file: Path, data_dir: Path, suffix: str) -> list[Path]
             write_steps(draft := path.with_name(f".{path.name}.new"), backup.steps(CONFIG + name), mode)
             if not path.exists():
                 if os.geteuid() == 0 and not mode & stat.S_IROTH:
-                    os.chown(draft, *gateway_owner)  # a secret in root's folder, which the gateway must read
+                    # A secret in root's folder, which the gateway must read. libpq takes a key that its group can
+                    # read only if it is root's.
+                    os.chown(draft, 0 if mode & stat.S_IRGRP else user, group)
             elif filecmp.cmp(path, draft, shallow=False):
                 draft.unlink()
                 continue

@@ -237,3 +237,10 @@ def test_all_that_root_makes_belongs_to_the_folders_owner(history, tmp_path):
         made = [*old.data_dir.rglob("*"), *new.data_dir.rglob("*"), new.folder / "accounts.csv"]
         assert {(each.stat().st_uid, each.stat().st_gid) for each in made} == {owner}
         assert (new.file.stat().st_uid, os.geteuid()) == (os.getuid(), os.getuid())
+
+        # What the gateway can read through its group stays root's.
+        (old.folder / "accounts.csv").chmod(0o640)
+        back_up(settings_of(old), file, force=True)
+        (secret := new.folder / "accounts.csv").unlink()
+        assert new.cli("restore", file, "--replace", "--with-config").returncode == 0
+        assert (secret.stat().st_uid, secret.stat().st_gid) == (os.getuid(), owner[1])
