@@ -61,7 +61,10 @@ def main() -> int:
         "noise": partial(noise.run, in_qemu=options.qemu),
         "package": partial(package.run, distribution=options.system),
         "mesh": partial(
-            mesh.run, faults=list(FAULTS) if options.long else options.fault, sizes=options.gateways or mesh.SIZES
+            mesh.run,
+            faults=list(FAULTS) if options.long else options.fault,
+            sizes=options.gateways or mesh.SIZES,
+            round_trip_ms=options.round_trip_ms,
         ),
     }
     if mounting := sorted(_NEED_ROOT.intersection(options.rigs or RIGS)):
@@ -78,6 +81,7 @@ def _add_mesh_flags(parser: argparse.ArgumentParser) -> None:
     add("--long", action="store_true", help="do every fault at every size")
     add("--fault", action="append", choices=FAULTS, metavar="NAME", help=f"do only these: {', '.join(FAULTS)}")
     add("--gateways", action="append", type=int, choices=mesh.SIZES, help="only at these sizes")
+    add("--round-trip-ms", type=int, default=0, metavar="MS", help="the delay between any two gateways (default: 0)")
 
 
 def _enter_private_namespace() -> None:

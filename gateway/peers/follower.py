@@ -63,9 +63,9 @@ class Follower:
     def pull(self) -> None:
         while self._pull_subject and len(self._pulls) < PULLS and self._has_room():
             # The server serves pulls in turn, so equal ones would run out together.
-            share = self.link.pace.window_bytes // (PULLS if self._pulls else 2 * PULLS)
-            most_bytes = max(share, wire.PIECE_BYTES) + PULL_SPARE_BYTES
-            request = {"batch": most_bytes, "max_bytes": most_bytes, "expires": int(PULL_SECONDS * 1e9)}
+            part = 1 if self._pulls else 1 / 2
+            most_bytes = max(int(part * self.link.pace.window_bytes / PULLS), wire.PIECE_BYTES) + PULL_SPARE_BYTES
+            request = {"batch": most_bytes, "max_bytes": most_bytes, "expires": int(part * PULL_SECONDS * 1e9)}
             now = time.monotonic()
             if not self._pulls:
                 self._active_at = now

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 
 from nats.aio.msg import Msg
@@ -17,7 +17,9 @@ from gateway.peers.host import Host
 HEARD_SECONDS = 2.0
 LEAST_PATIENCE_SECONDS, MOST_PATIENCE_SECONDS = 2.0, 16.0
 LEAST_WINDOW_BYTES, MOST_WINDOW_BYTES = 32 << 10, 1 << 20
+# On a link with no delay of its own.
 QUICK_SECONDS, SLOW_SECONDS = 0.2, 0.8
+_ROUND_TRIPS_KEPT, _MOST_ALLOWANCE_SECONDS = 8, 1.2
 
 
 class Signal:
@@ -42,11 +44,18 @@ class Pace:
     def __init__(self) -> None:
         self.window_bytes = LEAST_WINDOW_BYTES
         self.patience_seconds = LEAST_PATIENCE_SECONDS
+        self._round_trips: deque[float] = deque(maxlen=_ROUND_TRIPS_KEPT)
+
+    def echoed(self, seconds: float) -> None:
+        """For an answer so short that its time is the link's delay, and not its bandwidth."""
+        self._round_trips.append(seconds)
 
     def answered(self, seconds: float, was_full: bool) -> None:
-        if seconds > SLOW_SECONDS:
+        # A window must last for several round trips, or a long link would stand idle.
+        allowance = min(3 * min(self._round_trips, default=0), _MOST_ALLOWANCE_SECONDS)
+        if seconds > SLOW_SECONDS + 2 * allowance:
             self.window_bytes = max(self.window_bytes // 2, LEAST_WINDOW_BYTES)
-        elif seconds < QUICK_SECONDS and was_full:
+        elif seconds < QUICK_SECONDS + allowance and was_full:
             self.window_bytes = min(self.window_bytes * 2, MOST_WINDOW_BYTES)
         patience = max(0.8 * self.patience_seconds, 2 * seconds, LEAST_PATIENCE_SECONDS)
         self.patience_seconds = min(patience, MOST_PATIENCE_SECONDS)
@@ -122,8 +131,11 @@ class Link:
         if last is None:
             self._counts["timeouts"] += 1
             self.pace.timed_out()
-        else:
-            self.pace.answered(time.monotonic() - started, (pieces + 1) * wire.PIECE_BYTES > self.pace.window_bytes)
+            return None
+        seconds = time.monotonic() - started
+        if not pieces:
+            self.pace.echoed(seconds)
+        self.pace.answered(seconds, (pieces + 1) * wire.PIECE_BYTES > self.pace.window_bytes)
         return last
 
     def _decode(self, message: Msg) -> wire.Message | None:

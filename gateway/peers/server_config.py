@@ -16,7 +16,7 @@ CONFIG_FILE = "server.conf"
 STREAM_ACCOUNT = "stream"
 STREAM_BYTES = 8 << 20
 # A silent link is closed after 6 to 8 s and dialled again each second. Otherwise TCP's back-off would keep it idle long
-# after a split has healed. A ping waits behind whatever is in flight, which `Pace` keeps to about a second.
+# after a split has healed. A ping waits behind whatever is in flight, which `Pace` keeps to a few seconds.
 PING_SECONDS, MOST_PINGS = 2, 3
 HANDSHAKE_SECONDS = 6
 

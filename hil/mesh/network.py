@@ -5,12 +5,14 @@ The namespaces have no names. Only our descriptors and our children hold them, s
 
 import ctypes
 import os
+import subprocess
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
 from hil.failure import require
+from hil.mesh.long_wire import open_tap, start_wire
 from hil.programs import run
 
 PEER_PORT = 7422
@@ -87,22 +89,26 @@ class Host(Namespace):
 
 
 class Network:
-    def __init__(self) -> None:
-        self._switch = Namespace()
+    def __init__(self, round_trip_ms: float = 0) -> None:
+        self._switch, self._round_trip_ms = Namespace(), round_trip_ms
         self._hosts: list[Host] = []
+        self._wires: list[subprocess.Popen[bytes]] = []
         self._switch.run("ip link add name switch up type bridge")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        for wire in self._wires:
+            wire.kill()
+            wire.wait()
         for namespace in [*self._hosts, self._switch]:
             namespace.close()
 
     def add_host(self) -> Host:
         number = len(self._hosts) + 1
         self._hosts.append(host := Host(f"192.0.2.{number}"))
-        self._switch.run(f"ip link add name port{number} up master switch type veth peer name eth0 netns {host.path}")
+        self._plug_in(host, f"port{number}")
         host.run("ip link set dev lo up")
         host.run(f"ip address add {host.address}/24 dev eth0")
         # Otherwise 64 kB would pass as one packet, to be lost as one and counted with one header.
@@ -118,3 +124,15 @@ class Network:
     def heal(self) -> None:
         for host in self._hosts:
             host.run("nft flush chain inet rig input")
+
+    def _plug_in(self, host: Host, port: str) -> None:
+        if not self._round_trip_ms:
+            self._switch.run(f"ip link add name {port} up master switch type veth peer name eth0 netns {host.path}")
+            return
+        with self._switch.entered():
+            near = open_tap(port)
+        with host.entered():
+            far = open_tap("eth0")
+        # A round trip takes two wires, each twice.
+        self._wires.append(start_wire((near, far), self._round_trip_ms / 4e3))
+        self._switch.run(f"ip link set dev {port} master switch up")

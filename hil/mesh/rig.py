@@ -23,10 +23,12 @@ _AT_ONE_SIZE = {
 _MOST_RECORDS_AT_REST = 20
 
 
-def run(folder: Path, seed: int, faults: Sequence[str] = (), sizes: Sequence[int] = SIZES) -> None:
+def run(
+    folder: Path, seed: int, faults: Sequence[str] = (), sizes: Sequence[int] = SIZES, round_trip_ms: float = 0
+) -> None:
     """Faults that are named are done at every size."""
     with ExitStack() as stack:
-        site = Site(folder, seed, stack)
+        site = Site(folder, seed, stack, round_trip_ms)
         try:
             for size in sorted(sizes):
                 _run_at(site, size, faults or _AT_EVERY_SIZE + _AT_ONE_SIZE[size])

@@ -22,9 +22,9 @@ _SECONDS_BETWEEN_LOOKS = 0.1
 class Site:
     """The second gateway's data is on a disk whose power can be cut."""
 
-    def __init__(self, folder: Path, seed: int, stack: ExitStack) -> None:
+    def __init__(self, folder: Path, seed: int, stack: ExitStack, round_trip_ms: float) -> None:
         self.folder, self.dice, self._stack = folder, random.Random(seed), stack
-        self.network = stack.enter_context(Network())
+        self.network = stack.enter_context(Network(round_trip_ms))
         self.disk = stack.enter_context(LoopDisk(folder, _DISK_SIZE))
         self.nodes: list[Node] = []
         # The tills must stop before the gateways do.

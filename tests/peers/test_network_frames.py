@@ -7,6 +7,7 @@ import pytest
 from gateway.peers import wire
 from gateway.peers.frames import Assembler, cut
 from gateway.peers.link import LEAST_WINDOW_BYTES, MOST_PATIENCE_SECONDS, MOST_WINDOW_BYTES, Pace
+from gateway.peers.server_config import MOST_PINGS, PING_SECONDS
 from tests.peers.network_support import MemoryHost
 
 PIECE = wire.PIECE_BYTES
@@ -79,3 +80,16 @@ def test_the_pace_follows_the_link_within_its_limits():
     for _ in range(20):
         pace.timed_out()
     assert pace.patience_seconds == MOST_PATIENCE_SECONDS
+
+
+@pytest.mark.parametrize("round_trip", [0.001, 0.1, 0.3, 0.7])
+@pytest.mark.parametrize("bytes_per_second", [32_000, 500_000])
+def test_the_pace_keeps_a_long_link_busy_and_its_queue_shorter_than_the_pings_allow(round_trip, bytes_per_second):
+    pace = Pace()
+    pace.echoed(round_trip)
+    pace.echoed(round_trip + 5)  # the peer was busy
+    for _ in range(20):
+        seconds = round_trip + pace.window_bytes / bytes_per_second
+        pace.answered(seconds, was_full=True)
+        assert seconds < PING_SECONDS * MOST_PINGS / 1.5
+    assert pace.window_bytes / seconds >= bytes_per_second / 2

@@ -24,8 +24,8 @@ _REPORTS = {
     ),
     "split": (
         "{gateways} gateways, {split_s:g} s apart, {missed:,} transactions behind on each origin: the first arrived"
-        " {first_s:.1f} s after the healing and the last after {backlog_s:.1f} s (aim: under 5); lag was under 0.1 s"
-        " after {current_s:.1f} s"
+        " {first_s:.1f} s after the healing and the last after {backlog_s:.1f} s (aim: under 5); lag was within 0.1 s"
+        " of the link's delay after {current_s:.1f} s"
     ),
     "slow-link": (
         "{backlog:,} transactions each way over 256 kbit/s (tc tbf) in {seconds:.1f} s, reconnecting included:"
@@ -66,7 +66,7 @@ def main() -> None:
 
 
 def _measure(folder: Path, options: argparse.Namespace) -> Iterator[tuple[str, dict[str, float]]]:
-    transfers = Transfers(folder, options.rate, is_stream_replicated=not options.local_stream)
+    transfers = Transfers(folder, options.rate, not options.local_stream, options.round_trip_ms or 0)
     reference = cache(lambda: Reference(folder, options.seconds, options.runs))
     gc.disable()  # a pause of ours would count as lag
     for part in options.parts or _REPORTS:
@@ -91,6 +91,7 @@ def _options() -> argparse.Namespace:
     add("parts", nargs="*", metavar="PART", help=f"{', '.join(_REPORTS)} (default: all)")
     add("--rate", type=int, default=1_000, help="transfers a second at each gateway (default: 1,000)")
     add("--local-stream", action="store_true", help="replicate the transfers' effects, but not their stream")
+    add("--round-trip-ms", type=int, help="the delay between gateways, for the transfers (default: none)")
     add("--lag-seconds", type=float, default=20, help="of load, for `lag` (default: 20)")
     add("--split-seconds", type=float, default=30, help="for `split` (default: 30)")
     add("--backlog-seconds", type=float, default=5, help="of load, for `slow-link` (default: 5)")
@@ -104,7 +105,7 @@ def _options() -> argparse.Namespace:
     if unknown := [part for part in options.parts if part not in _REPORTS]:
         parser.error(f"there is no part `{unknown[0]}`; choose from {', '.join(_REPORTS)}")
     if min(value for value in vars(options).values() if type(value) in (int, float)) < 1:
-        parser.error("rates, seconds, runs and bursts must be at least 1")
+        parser.error("rates, times, runs and bursts must be at least 1")
     if not options.dir.is_dir():
         parser.error(f"--dir: {options.dir} is not a folder")
     return options

@@ -16,9 +16,9 @@ _OPENING_CENTS = 10**9
 
 
 class Site:
-    def __init__(self, folder: Path, config: str, stack: ExitStack) -> None:
+    def __init__(self, folder: Path, config: str, stack: ExitStack, round_trip_ms: float) -> None:
         self._folder, self._config, self._stack = folder, config, stack
-        self.network = stack.enter_context(Network())
+        self.network = stack.enter_context(Network(round_trip_ms))
         self.nodes: list[Node] = []
 
     def grow(self, size: int) -> None:
@@ -37,9 +37,9 @@ class Site:
 
 
 @contextmanager
-def fresh_site(parent: Path, config: str, size: int) -> Iterator[Site]:
+def fresh_site(parent: Path, config: str, size: int, round_trip_ms: float = 0) -> Iterator[Site]:
     with tempfile.TemporaryDirectory(dir=parent) as folder, ExitStack() as stack:
-        site = Site(Path(folder), config, stack)
+        site = Site(Path(folder), config, stack, round_trip_ms)
         site.grow(size)
         yield site
 

@@ -33,10 +33,12 @@ class Transfers:
     folder: Path
     rate: int
     is_stream_replicated: bool
+    round_trip_ms: float
 
     @contextmanager
     def watched(self, size: int) -> Iterator[tuple[Site, "_Watch"]]:
-        with fresh_site(self.folder, _config(self.is_stream_replicated), size) as site, ExitStack() as stack:
+        config = _config(self.is_stream_replicated)
+        with fresh_site(self.folder, config, size, self.round_trip_ms) as site, ExitStack() as stack:
             yield site, _Watch(site, stack)
 
 
@@ -159,7 +161,7 @@ def measure_split(transfers: Transfers, size: int, seconds: float) -> dict[str, 
         site.network.heal()
         watch.run(transfers.rate, until=lambda: watch.have_arrived(backlog))
         backlog_seconds = time.perf_counter() - healed
-        allowed = transfers.rate * _SECONDS_OF_LAG_WHEN_CONVERGED
+        allowed = transfers.rate * (_SECONDS_OF_LAG_WHEN_CONVERGED + transfers.round_trip_ms / 2e3)
         watch.run(transfers.rate, until=lambda: watch.have_arrived([int(feed.sent - allowed) for feed in watch.feeds]))
         return {
             "gateways": size,
