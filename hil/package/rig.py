@@ -37,6 +37,7 @@ def run(folder: Path, seed: int, distribution: str = "debian12") -> None:
             "sandbox": lambda: service.inspect_sandbox(box),
             "reload": lambda: service.reload(site),
             "bad configuration": lambda: service.refuse_bad_configuration(site),
+            "secrets": lambda: service.read_secrets(site),
             "model update": lambda: service.update_model(site, folder),
             "peers": lambda: service.replicate(site, folder),
             "serial": lambda: service.stop_a_motor(site, board, suite.signals),

@@ -18,6 +18,7 @@ from hil.programs import tethered
 _MOST_EXPOSURE = 2.5
 _WATCHDOG_SECONDS = 4
 _DROP_IN = f"/run/systemd/system/{UNIT}.d/rig.conf"
+_SECRETS = "/etc/edge-gateway/secrets"
 _PATIENCE_SECONDS = 90
 
 
@@ -60,6 +61,18 @@ def refuse_bad_configuration(site: Site) -> str:
     file.write_text(good)
     box.run(f"systemctl start {UNIT}")
     return "a reload keeps the old one; a start fails once, with the remedy in its status"
+
+
+def read_secrets(site: Site) -> str:
+    box, token = site.box, "a-token#of-the-rig"
+    box.path(f"{SCRATCH}/secrets").write_text(f'# a comment\nGATEWAY_HTTP__TOKEN="{token}"\n')
+    box.run(f"install -m 600 {SCRATCH}/secrets {_SECRETS} && systemctl restart {UNIT}")
+    for command in ("gateway status", f'GATEWAY_TOKEN="{token}" gateway status', f"systemctl reload {UNIT}"):
+        box.run(command)
+    box.run(f"rm {_SECRETS}")
+    require(box.attempt("gateway status")[0], "the service does not use the token that is in `secrets`")
+    box.run(f"systemctl restart {UNIT}")
+    return "the service and root's commands read the same variables"
 
 
 def update_model(site: Site, folder: Path) -> str:

@@ -129,9 +129,11 @@ def test_a_lost_reply(upstream, courier, seconds):
 @networked
 def test_a_cut_in_the_middle_is_an_outage(upstream, courier):
     sender, sent = courier(upstream.keys()), noise(300)
-    upstream.proxy.cut_after(15_000)
+    # Not just once, since a request on a kept connection is made again.
+    upstream.proxy.most_per_connection = 15_000
     with pytest.raises(Outage):
         sender.send(sent)
+    upstream.proxy.behave()
     assert sender.send(sent) == []
     assert_holds(upstream, sent, may_repeat=True)
 
