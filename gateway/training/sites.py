@@ -84,4 +84,4 @@ def reduced(site: Site, selection: Selection, tables: set[str]) -> Site:
         name: each.model_copy(update={"retrain": None}) for name, each in site.settings.models.items() if name in used
     }
     slots = {name: Slot(name, site.models[name].live, site.models[name].outputs) for name in models}
-    return Site(site.settings.model_copy(update={"pipelines": pipelines, "models": models}), slots)
+    return Site(site.settings.model_copy(update={"pipelines": pipelines, "models": models, "drains": {}}), slots)

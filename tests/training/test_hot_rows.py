@@ -47,6 +47,17 @@ def test_alarms_are_skipped_in_files_when_asked(model):
     assert model("train", "health", "-i", "readings=readings.jsonl", "--skip-alarms")["skipped_in_alarm"] == 61
 
 
+@pytest.mark.parametrize(
+    "drained",
+    ['from = "later"', 'from = "health"\nwhere = "score > 1"'],
+    ids=["another pipeline", "the model's output"],
+)
+def test_a_drain_of_what_training_leaves_out_is_not_in_its_way(model, drained):
+    write_site(plant(ANOMALY, pipeline=f'{LATER}[drains.lake]\nurl = "file://lake"\n{drained}'), healthy())
+    assert model("train", "health", "-i", "readings=readings.jsonl")["rows"] == 600
+    assert model("evaluate", "health", "-i", "readings=readings.jsonl")["rows"] == 600
+
+
 def test_a_trained_model_scores_after_a_reload(start):
     gateway = start(plant(ANOMALY))
     gateway.post("readings", healthy(100))
