@@ -20,6 +20,7 @@ from typer.testing import CliRunner
 from gateway.cli import batch as command
 from gateway.cli.main import app
 from gateway.errors import ConfigError, GatewayError
+from gateway.files.patterns import captured_names, find_files
 from hil.harness import wait_until
 
 T0 = 1_715_212_800  # 2024-05-09
@@ -193,6 +194,29 @@ def test_where_opens_only_partitions_that_may_match(lake, where, amounts, opened
         if number not in opened:
             file.write_bytes(b"\x1f\x8bdamaged")
     assert [row["amount"] for row in lake.run("--input sales=lake --output each", where)] == amounts
+
+
+@pytest.mark.parametrize("pattern", ["lake", "lake/b/1.csv", "lake/b/*.csv", "lake/**/*.csv", "lake/{client}/1.csv"])
+def test_a_folder_that_may_not_be_read_is_not_passed_over(tmp_path, monkeypatch, pattern):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.chmod(0o755)
+    for name, mode in {"a": 0o755, "b": 0, "_marks": 0, "lost+found": 0}.items():
+        (tmp_path / "lake" / name).mkdir(parents=True)
+        (tmp_path / "lake" / name / "1.csv").write_text(ROWS)
+        (tmp_path / "lake" / name).chmod(mode)
+
+    def find_without_root():
+        user = os.geteuid()
+        os.seteuid(user or 65534)
+        try:
+            return captured_names(pattern), find_files(pattern)
+        finally:
+            os.seteuid(user)
+
+    with pytest.raises(GatewayError, match=r"lake/b\S* cannot be read: Permission denied\s+Run this with sudo"):
+        find_without_root()
+    (tmp_path / "lake" / "b").chmod(0o755)
+    assert find_without_root()[1][-1][0].parts == ("lake", "b", "1.csv")
 
 
 def test_bad_and_late_rows_are_told_with_their_lines(folder):
