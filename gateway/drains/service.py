@@ -129,17 +129,22 @@ class Drains:
         if self._processes[self._known(name)].order.config.writes_files:
             fix = f"`gateway drain set-aside {name} --json` prints them, and `gateway drain discard` deletes them."
             raise ConfigError("a Parquet file cannot take more rows", fix)
-        return await self._change_rows_set_aside("UPDATE _set_aside SET is_due = 1 WHERE drain = ?", name)
+        return await self._change_rows_set_aside(name, "UPDATE _set_aside SET is_due = 1 WHERE drain = ?")
 
     async def discard(self, name: str) -> int:
         """The drain may be one that is no longer configured."""
         if name not in self._with_rows_set_aside:
             self._known(name)
-        return await self._change_rows_set_aside("DELETE FROM _set_aside WHERE drain = ?", name)
+        recount = "UPDATE _drains SET dropped = dropped + set_aside, set_aside = 0 WHERE drain = ?"
+        return await self._change_rows_set_aside(name, recount, "DELETE FROM _set_aside WHERE drain = ?")
 
-    async def _change_rows_set_aside(self, statement: str, name: str) -> int:
+    async def _change_rows_set_aside(self, name: str, *statements: str) -> int:
+        """Gives how many rows the last statement changed."""
+
         def change() -> int:
-            count = self._runner.engine.db.execute(statement, (name,)).rowcount
+            with self._runner.engine.db as db:
+                db.execute("BEGIN IMMEDIATE")
+                count = [db.execute(statement, (name,)).rowcount for statement in statements][-1]
             self._look_for_rows_set_aside()
             if process := self._processes.get(name):
                 process.hurry()

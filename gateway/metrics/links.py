@@ -37,7 +37,7 @@ _FEED_METRICS: dict[str, tuple[_Family, str]] = {
     "waiting": (GaugeMetricFamily, "Not yet upstream."),
     "delivered": (CounterMetricFamily, "Taken by upstream."),
     "set_aside": (GaugeMetricFamily, "Refused by upstream, and not delivered since."),
-    "dropped": (CounterMetricFamily, "Deleted undelivered, to stay within the budget."),
+    "dropped": (CounterMetricFamily, "Deleted undelivered: to stay within the budget, or discarded."),
 }
 
 

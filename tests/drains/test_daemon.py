@@ -105,6 +105,8 @@ def test_a_row_over_upstreams_limit_is_set_aside_and_can_be_retried(start, make_
 
     post(gateway, [4], note="never"), post(gateway, [5]), flush(gateway)
     assert gateway.cli("drain", "discard", "up").stdout == "1 discarded\n"
+    counts = status(gateway)["from"]["readings"]
+    assert (counts["delivered"], counts["set_aside"], counts["dropped"]) == (4, 0, 1)
     wait_until(lambda: not open_alarms(gateway), "the alarm to clear")
     wrong = gateway.cli("drain", "discard", "upp")
     assert (wrong.returncode, "Did you mean `up`?" in wrong.stderr) == (2, True)
