@@ -12,7 +12,7 @@ import typer
 
 from gateway.cli.options import AsJson, ConfigFile
 from gateway.cli.output import as_cell, print_json
-from gateway.errors import ConfigError
+from gateway.errors import ConfigError, GatewayError
 
 if TYPE_CHECKING:
     from gateway.backups.archive import Manifest
@@ -40,7 +40,13 @@ def backup(
     if not file or (file.endswith("/") and not os.access(file, os.F_OK)):
         raise ConfigError(f"there is no folder {file!r}", "Make it, or mount its disk.")
     settings = load_settings(config)
-    made = back_up_to_stream(settings, sys.stdout.buffer) if file == "-" else back_up(settings, Path(file), force)
+    try:
+        made = back_up_to_stream(settings, sys.stdout.buffer) if file == "-" else back_up(settings, Path(file), force)
+    except GatewayError:
+        if file == "-":
+            # Else Python tries the rest of the buffer again as it exits, and ends with a status of its own.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
     for warning in made.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     if made.file and as_json:

@@ -1,9 +1,11 @@
 import hashlib
 import io
 import json
+import os
 import shutil
 import sqlite3
 import subprocess
+import sys
 import zipfile
 from contextlib import closing
 from pathlib import Path
@@ -169,6 +171,16 @@ def test_a_stream_gets_a_backup_too(killed, stopped, tmp_path):
     (file := tmp_path / "backup.zip").write_bytes(pipe.getvalue())
     restore(file, stopped, replace=True)
     assert (opened_balance(stopped), [*killed.data_dir.glob(".*")]) == (OPENING - 301, [])
+
+
+def test_a_pipe_that_is_closed_fails_the_backup_in_one_line(stopped):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "gateway", "backup", "-", "-c", settings_of(stopped).file]
+    buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, env=buffered, text=True, check=False)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (1, "error: no backup was made: standard output: Broken pipe\n")
 
 
 def test_nothing_is_overwritten_unasked_and_the_gateways_files_never(stopped, tmp_path):
