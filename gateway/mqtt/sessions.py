@@ -141,9 +141,10 @@ class Sessions:
 
     def _share_read_ahead(self) -> None:
         """Or clients that do not read would keep others from their large messages."""
-        if self._starved and self._read_ahead.is_full:
-            for session in self.by_name.values():
-                if session.durable and session.durable.held_size > self._read_ahead.share:
+        # With very many connections, the shares alone can fill it.
+        for spared in (self._read_ahead.share, 0):
+            for session in self.by_name.values() if self._starved and self._read_ahead.is_full else ():
+                if session.durable and session.durable.held_size > spared:
                     session.durable.let_go()
                     self.progressed.add(session)
 

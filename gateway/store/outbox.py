@@ -167,6 +167,9 @@ class DurableOutbox(Outbox):
         return bool(self._refused_size) and not self.held_size
 
     def take(self, window: int, size_limit: int | None = None) -> tuple[int, list[Message]]:
+        is_all_sent = self.held_size and self.sent == self.loaded < self.tail
+        if is_all_sent and not self._read_ahead.allows(self.held_size, self._refused_size):
+            self.let_go()  # its receiver may acknowledge nothing until it has more
         if self._is_dormant:
             self._is_dormant = self.sent >= self.done + window
         return super().take(window, size_limit)

@@ -171,6 +171,20 @@ def test_a_fleet_that_returns_to_backlogs_and_acknowledges_nothing_holds_little_
     assert count(gateway, "slow_subscribers") == count(gateway, "messages_dropped") == 0
 
 
+def test_a_client_that_acknowledges_late_is_not_held_up_by_the_backlogs_of_others(start, join):
+    gateway, fleet = start('[mqtt]\nmax_total_queue_size = "16MiB"'), list(map(str, range(10)))
+    for client_id in [*fleet, "late"]:
+        join(gateway, client_id, to="a", **LASTING).leave()
+    publisher, payloads = join(gateway), numbered(25, 40_000)
+    for payload in payloads:
+        publisher.publish("a", payload)
+    for client_id in fleet:
+        join(gateway, client_id, receive_maximum=1, **LASTING).settle()
+    late = join(gateway, "late", **LASTING)
+    late.socket.settimeout(10)
+    assert [late.message(acknowledge=False).payload for _ in payloads] == payloads
+
+
 def test_overload_pushes_back_and_loses_nothing(start, join):
     gateway, total = start(SITE), 30_000
     device, before = join(gateway, socket_buffer=65_536, keep_alive=60), peak_mib(gateway)
