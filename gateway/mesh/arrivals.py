@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gateway.core.attempts import Attempts
-from gateway.core.following import Arrival
+from gateway.core.following import Arrival, Copies
 from gateway.core.log import Effects
 from gateway.core.replication import Parts
 from gateway.mesh.claims import Entry, entries
@@ -32,6 +32,8 @@ class Arrivals:
     def __init__(self, replica: Replica, parts: Parts, draft: Draft) -> None:
         self._replica, self._parts, self._draft = replica, parts, draft
         self._unsorted: list[_Unsorted] = []
+        # For each record that is sorted out, its member, and the events to take. Names are known only at the end.
+        self._sorted: list[tuple[int, list[tuple[Copies, dict[int, str | None]]]]] = []
         self._records: list[list[Arrival]] = []
         # For each of their events, the record that brought it.
         self._dots: list[Dot] = []
@@ -78,6 +80,8 @@ class Arrivals:
                 self._refuse(claim)
 
     def take(self, db: sqlite3.Connection, attempts: Attempts, effects: Effects) -> None:
+        name = self._replica.standing.name
+        self._records += [[Arrival(name(member), *each) for each in own] for member, own in self._sorted]
         if self._dots:
             add_spans(db, spans_of(self._dots, effects.first_seq))
             effects.first_seq += self._parts.following.take(attempts, self._records, effects.first_seq, effects)
@@ -98,12 +102,12 @@ class Arrivals:
                 else dict.fromkeys(range(len(events.copies.events.rows)))
             )
             if stream in self._parts.following.streams:
-                arrivals.append(Arrival(replica.standing.name(record.member), events.copies, ids))
+                arrivals.append((events.copies, ids))
             elif len(replica.unfollowed) < _MOST_UNFOLLOWED:
                 replica.unfollowed.add(stream)
         if arrivals:
-            self._records.append(arrivals)
-            self._dots += [unsorted.stamp[:2]] * sum(len(each.ids) for each in arrivals)
+            self._sorted.append((record.member, arrivals))
+            self._dots += [unsorted.stamp[:2]] * sum(len(ids) for _, ids in arrivals)
 
     def _new_ids(
         self, events: Events, claims: list[Entry], rivals: dict[tuple[str, str], list[Entry]]

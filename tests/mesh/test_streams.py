@@ -3,6 +3,7 @@ import io
 import pytest
 
 from gateway.errors import ConfigError
+from gateway.mesh.log import read_records
 from gateway.mesh.members import remove_member
 from tests.mesh.conftest import everywhere
 from tests.mesh.world import T0, World, copy_of
@@ -286,3 +287,24 @@ def test_a_rival_that_a_removed_gateway_leaves_with_a_third_still_counts_once(me
     world.nodes.remove(c)
     world.heal()
     assert everywhere(world, "SELECT balance, uses FROM cards") == [(50, 1)]
+
+
+def test_a_new_members_events_bear_its_name_though_they_come_with_its_invitation_and_a_reversal(mesh):
+    world, a, b, away = mesh(CONFIG, size=3)
+    world.split(away)
+    new = world.invite(a).enter()
+    a.step(tick=True)
+    world.cut(away)
+    world.settle()
+    pay(new, 1, -1)
+    world.settle()
+    pay(a, 2, -1)
+    b.submit([("payments", event(2, -1))])
+    b.step()
+    world.settle()
+    for origin in a.replica.log.cursors:
+        after = away.replica.inbox.received(origin)
+        for number, record in enumerate(read_records(a.db, origin, after, 2**20), after + 1):
+            away.take("record", origin, number, record)
+    away.step()
+    assert away.value("SELECT _peer FROM payments WHERE id = 1") == new.name
