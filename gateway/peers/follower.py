@@ -29,8 +29,8 @@ class Follower:
         self._origin: int | None = None
         self._server_starts = 0
         self._pull_subject = ""
-        # When each was sent.
-        self._pulls: dict[int, float] = {}
+        # When each was sent, and the window then.
+        self._pulls: dict[int, tuple[float, int]] = {}
         self._active_at = self._frame_at = 0.0
         self._has_given_up = self._is_repairing = False
         link.on_frame, link.on_status, link.on_note = self._take_frame, self._take_status, self._notice_restart
@@ -63,13 +63,13 @@ class Follower:
     def pull(self) -> None:
         while self._pull_subject and len(self._pulls) < PULLS and self._has_room():
             # The server serves pulls in turn, so equal ones would run out together.
-            part = 1 if self._pulls else 1 / 2
-            most_bytes = max(int(part * self.link.pace.window_bytes / PULLS), wire.PIECE_BYTES) + PULL_SPARE_BYTES
+            part, window = 1 if self._pulls else 1 / 2, self.link.pace.window_bytes
+            most_bytes = max(int(part * window / PULLS), wire.PIECE_BYTES) + PULL_SPARE_BYTES
             request = {"batch": most_bytes, "max_bytes": most_bytes, "expires": int(part * PULL_SECONDS * 1e9)}
             now = time.monotonic()
             if not self._pulls:
                 self._active_at = now
-            self._pulls[self.link.send(self._pull_subject, msgspec.json.encode(request))] = now
+            self._pulls[self.link.send(self._pull_subject, msgspec.json.encode(request))] = (now, window)
 
     async def run(self) -> None:
         while True:
@@ -116,13 +116,14 @@ class Follower:
                 self.stop()
 
     def _take_status(self, number: int, status: str) -> None:
-        if (sent_at := self._pulls.pop(number, None)) is None:
+        if number not in self._pulls:
             return
+        sent_at, window = self._pulls.pop(number)
         self._active_at = time.monotonic()
         if status not in ("408", "409"):  # expired, or full
             self.stop()
             return
-        self.link.pace.answered(self._active_at - sent_at, was_full=status == "409")
+        self.link.pace.answered(self._active_at - sent_at, filled=window if status == "409" else 0)
         # A pull that is filled to the very byte ends without a word.
-        self._pulls = {each: at for each, at in self._pulls.items() if at > sent_at - PULL_SECONDS}
+        self._pulls = {each: pull for each, pull in self._pulls.items() if pull[0] > sent_at - PULL_SECONDS}
         self.pull()

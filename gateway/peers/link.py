@@ -50,12 +50,14 @@ class Pace:
         """For an answer so short that its time is the link's delay, and not its bandwidth."""
         self._round_trips.append(seconds)
 
-    def answered(self, seconds: float, was_full: bool) -> None:
+    def answered(self, seconds: float, filled: int) -> None:
+        """`filled` is the window when it was asked for, or 0 if the answer had room to spare."""
         # A window must last for several round trips, or a long link would stand idle.
         allowance = min(3 * min(self._round_trips, default=0), _MOST_ALLOWANCE_SECONDS)
         if seconds > SLOW_SECONDS + 2 * allowance:
             self.window_bytes = max(self.window_bytes // 2, LEAST_WINDOW_BYTES)
-        elif seconds < QUICK_SECONDS + allowance and was_full:
+        # Several requests are in flight at once. If each could double it, pings would time out behind the next ones.
+        elif seconds < QUICK_SECONDS + allowance and filled >= self.window_bytes:
             self.window_bytes = min(self.window_bytes * 2, MOST_WINDOW_BYTES)
         patience = max(0.8 * self.patience_seconds, 2 * seconds, LEAST_PATIENCE_SECONDS)
         self.patience_seconds = min(patience, MOST_PATIENCE_SECONDS)
@@ -108,7 +110,7 @@ class Link:
     ) -> wire.Message | None:
         """Gives frames and pieces to `take`, and returns the answer that follows them. None after a long silence."""
         started = active = time.monotonic()
-        pieces = 0
+        pieces, window = 0, self.pace.window_bytes
         last: wire.Message | None = None
         ended = Signal()
 
@@ -135,7 +137,7 @@ class Link:
         seconds = time.monotonic() - started
         if not pieces:
             self.pace.echoed(seconds)
-        self.pace.answered(seconds, (pieces + 1) * wire.PIECE_BYTES > self.pace.window_bytes)
+        self.pace.answered(seconds, window if (pieces + 1) * wire.PIECE_BYTES > window else 0)
         return last
 
     def _decode(self, message: Msg) -> wire.Message | None:

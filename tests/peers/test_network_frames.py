@@ -72,10 +72,10 @@ def test_what_is_unknown_damaged_or_too_large_is_not_read():
 def test_the_pace_follows_the_link_within_its_limits():
     pace = Pace()
     for _ in range(20):
-        pace.answered(0.01, was_full=True)
+        pace.answered(0.01, filled=pace.window_bytes)
     assert pace.window_bytes == MOST_WINDOW_BYTES
     for _ in range(20):
-        pace.answered(3, was_full=True)
+        pace.answered(3, filled=pace.window_bytes)
     assert (pace.window_bytes, pace.patience_seconds) == (LEAST_WINDOW_BYTES, 6)
     for _ in range(20):
         pace.timed_out()
@@ -90,6 +90,28 @@ def test_the_pace_keeps_a_long_link_busy_and_its_queue_shorter_than_the_pings_al
     pace.echoed(round_trip + 5)  # the peer was busy
     for _ in range(20):
         seconds = round_trip + pace.window_bytes / bytes_per_second
-        pace.answered(seconds, was_full=True)
+        pace.answered(seconds, filled=pace.window_bytes)
         assert seconds < PING_SECONDS * MOST_PINGS / 1.5
     assert pace.window_bytes / seconds >= bytes_per_second / 2
+
+
+@pytest.mark.parametrize("round_trip", [0.1, 0.4, 0.7])
+@pytest.mark.parametrize("bytes_per_second", [35_000, 115_000, 275_000])
+def test_two_pulls_and_a_repair_at_once_keep_within_the_pings_too(round_trip, bytes_per_second):
+    pace, asked, free_at, total = Pace(), [], 0.0, 0
+    pace.echoed(round_trip)
+
+    def ask(now, part):
+        nonlocal free_at, total
+        size = part * pace.window_bytes
+        free_at, total = max(free_at, now + round_trip) + size / bytes_per_second, total + size
+        assert free_at - now < PING_SECONDS * MOST_PINGS
+        asked.append((now, free_at, part, pace.window_bytes))
+
+    for part in (0.5, 0.5, 1):
+        ask(0, part)
+    for _ in range(100):
+        began, ended, part, window = asked.pop(0)
+        pace.answered(ended - began, filled=window)
+        ask(ended, part)
+    assert total / free_at >= 0.8 * bytes_per_second
