@@ -25,7 +25,7 @@ from hil.harness import wait_until
 
 _SECONDS_BETWEEN_LOOKS, _SECONDS_TO_WARM_UP, _SECONDS_IDLE, _SECONDS_TO_CONVERGE = 0.001, 1, 2, 300
 _SECONDS_OF_LAG_WHEN_CONVERGED = 0.1
-_SLOW_KILOBITS_PER_SECOND = 256
+_SLOW_KILOBITS_PER_SECOND, _ROUND_TRIPS_TO_SETTLE = 256, 10
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class Transfers:
     def watched(self, size: int) -> Iterator[tuple[Site, "_Watch"]]:
         config = _config(self.is_stream_replicated)
         with fresh_site(self.folder, config, size, self.round_trip_ms) as site, ExitStack() as stack:
+            # Until the last to join has its shares.
+            time.sleep(_ROUND_TRIPS_TO_SETTLE * self.round_trip_ms / 1e3)
             yield site, _Watch(site, stack)
 
 
@@ -106,6 +108,15 @@ class _Watch:
         end = time.perf_counter() + seconds
         self.run(rate, until=lambda: time.perf_counter() > end)
 
+    def warm_up(self, rate: int) -> None:
+        self.run_for(rate, _SECONDS_TO_WARM_UP)
+        self.run(0, until=lambda: all(feed.answered == feed.sent for feed in self.feeds))
+        for db in self._databases:
+            # It would never be counted, and so pass for lag.
+            refused = db.execute("SELECT reason FROM outcomes WHERE NOT ok LIMIT 1").fetchall()
+            require(not refused, f"a transfer was refused: {refused}")
+        self.drain()
+
     def have_arrived(self, counts: list[int]) -> bool:
         return all(len(self.seen[origin, at]) >= counts[origin] for origin, peer in self.pairs for at in (origin, peer))
 
@@ -128,8 +139,7 @@ def measure_lag(transfers: Transfers, size: int, seconds: float) -> dict[str, fl
         idle_bytes = _sent_bytes(site)
         time.sleep(_SECONDS_IDLE)
         idle_bytes = _sent_bytes(site) - idle_bytes
-        watch.run_for(transfers.rate, _SECONDS_TO_WARM_UP)
-        watch.drain()
+        watch.warm_up(transfers.rate)
         first, sent_bytes, cpu = watch.feeds[0].sent, _sent_bytes(site), sum(map(cpu_with_server, site.nodes))
         records, own_cpu = site.nodes[0].peers()["records_written"], time.process_time()
         watch.run_for(transfers.rate, seconds)
@@ -153,7 +163,7 @@ def measure_lag(transfers: Transfers, size: int, seconds: float) -> dict[str, fl
 def measure_split(transfers: Transfers, size: int, seconds: float) -> dict[str, float]:
     """The first gateway is cut off from the others. The load goes on after the healing."""
     with transfers.watched(size) as (site, watch):
-        watch.run_for(transfers.rate, _SECONDS_TO_WARM_UP)
+        watch.warm_up(transfers.rate)
         site.network.split([site.nodes[0].host], [node.host for node in site.nodes[1:]])
         watch.run_for(transfers.rate, seconds)
         backlog, missed = [feed.sent for feed in watch.feeds], watch.feeds[0].sent - len(watch.seen[0, 1])
@@ -178,8 +188,7 @@ def measure_slow_link(transfers: Transfers, seconds: float) -> dict[str, float]:
     with transfers.watched(2) as (site, watch):
         one, other = site.nodes
         # Or the one that has just joined would have no shares.
-        watch.run_for(transfers.rate, _SECONDS_TO_WARM_UP)
-        watch.drain()
+        watch.warm_up(transfers.rate)
         warm = watch.feeds[0].sent
         site.network.split([one.host], [other.host])
         watch.run_for(transfers.rate, seconds)
