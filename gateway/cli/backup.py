@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gateway.cli.options import AsJson, ConfigFile
-from gateway.cli.output import as_cell, print_json
+from gateway.cli.output import as_cell, discard_output, print_json
 from gateway.errors import ConfigError, GatewayError
 
 if TYPE_CHECKING:
@@ -44,8 +44,7 @@ def backup(
         made = back_up_to_stream(settings, sys.stdout.buffer) if file == "-" else back_up(settings, Path(file), force)
     except GatewayError:
         if file == "-":
-            # Else Python tries the rest of the buffer again as it exits, and ends with a status of its own.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            discard_output()
         raise
     for warning in made.warnings:
         print(f"warning: {warning}", file=sys.stderr)

@@ -54,7 +54,7 @@ def run_check(settings: Settings, as_json: bool) -> None:
             print(f"{report['kind']} {report['name']}: {'; '.join([_summary(report), *_replication(report)])}")
     if warning := settings.http.warning:
         print(f"warning: {warning}", file=sys.stderr)
-    if packaged.is_its_config(settings.file) and (hidden := packaged.hidden(paths_in(settings))):
+    if hidden := packaged.hidden(settings.file, paths_in(settings)):
         print(f"warning: {'. '.join(hidden)}", file=sys.stderr)
     for rule in (msgspec.to_builtins(each) for each in list_rules(book) if each.origin == "console"):
         if as_json:

@@ -16,6 +16,7 @@ from gateway.cli.doctor import doctor
 from gateway.cli.drain import drain
 from gateway.cli.model import model
 from gateway.cli.options import AsJson, ConfigFile
+from gateway.cli.output import discard_output
 from gateway.cli.peer import peer
 from gateway.cli.watch import watch
 from gateway.errors import ConfigError, GatewayError
@@ -216,5 +217,5 @@ def main() -> None:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()
         sys.exit(1)

@@ -1,5 +1,6 @@
 """Printing for people and for programs."""
 
+import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -44,3 +45,8 @@ class Table:
     def _padded(self, row: Sequence[str], widths: Sequence[int]) -> Iterable[str]:
         for cell, width, is_number in zip(row, widths, self._is_number, strict=True):
             yield cell.rjust(width) if is_number else cell.ljust(width)
+
+
+def discard_output() -> None:
+    """Else Python tries the rest of the buffer again as it exits, and ends with a status of its own."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -76,10 +76,9 @@ def become_service_user(data_dir: Path) -> None:
     os.environ["HOME"] = user.pw_dir
 
 
-def hidden(files: Iterable[Path]) -> tuple[str, str] | None:
+def hidden(config: Path, files: Iterable[Path]) -> tuple[str, str] | None:
     """The cause and the fix, if the sandbox hides any of them from the service. Commands run outside it."""
-    unseen = sorted({str(file) for file in files if _is_hidden(file)})
-    if not unseen:
+    if not is_its_config(config) or not (unseen := sorted({str(file) for file in files if _is_hidden(file)})):
         return None
     return f"the service's sandbox hides {', '.join(unseen)}", f"Keep such files in {CONFIG_FILE.parent}."
 

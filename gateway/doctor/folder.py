@@ -26,7 +26,7 @@ _READ_WRITE = os.R_OK | os.W_OK
 
 def checks(settings: Settings) -> Iterator[Check]:
     yield Check(_TOPIC, lambda: [_judge_folder(settings) or _judge_files(settings)])
-    if packaged.is_its_config(settings.file) and (hidden := packaged.hidden(paths_in(settings))):
+    if hidden := packaged.hidden(settings.file, paths_in(settings)):
         yield Check(_SANDBOX, lambda: [_SANDBOX.warning(*hidden)])
 
 
