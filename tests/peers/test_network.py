@@ -112,8 +112,14 @@ async def test_trimmed_records_come_as_a_snapshot_which_resumes_and_is_tried_aga
     (b.folder / "nats" / "incoming" / "snapshot-wal").write_text("from before a crash")
     merge, decode, lost = b.host.merge_snapshot, wire.decode, []
 
+    is_seen = asyncio.Event()
+
+    async def merge_once_seen(file):
+        await is_seen.wait()  # success clears the problem, perhaps between two looks
+        await merge(file)
+
     async def refuse(file):
-        b.host.merge_snapshot = merge
+        b.host.merge_snapshot = merge_once_seen
         raise GatewayError("not now")
 
     def lose_a_piece(data):
@@ -128,6 +134,7 @@ async def test_trimmed_records_come_as_a_snapshot_which_resumes_and_is_tried_aga
     a.start(b)
     b.start(a)
     await until(lambda: b.network.problem == "Cannot take a snapshot from a: not now")
+    is_seen.set()
     await converged(a, b)
     await until(lambda: not snapshot_files(a, b))
     assert lost
